@@ -1,0 +1,1 @@
+"""TileLang programs, and the code that builds, caches and launches them."""

@@ -1,0 +1,133 @@
+"""The disk cache of built kernels.
+
+An entry is the folder `<name>-<digest of its inputs>/<digest of the compiler>`. It appears by one rename, so nobody
+sees half of it, and it lists its files' checksums, so damage is noticed and rebuilt.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from multiprocessing.util import Finalize
+from pathlib import Path
+
+from engram.kernels.backend import KernelUnavailableError
+
+_CHECKSUMS = "checksums.json"
+
+# TileLang's lowering keeps global state, so a process builds one kernel at a time.
+_building = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _building
+    _building = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("ENGRAM_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "engram-gate").absolute()
+
+
+def fetch(backend: str, name: str, inputs: str, compiler: str | None, build: Callable[[Path], None]) -> Path:
+    """Return the folder of an intact entry, first calling `build(empty_folder)` if there is none.
+
+    Args:
+        backend: the folder under `engram/kernels` whose files, with the shared ones, are part of the key.
+        name: a readable prefix.
+        inputs: all else that changes the binary (spec, target, flags).
+        compiler: the compiler's version text. With `None` any compiler's entry serves, and `build` is called only to
+            let it raise or do what it can without one.
+    """
+    key = f"{name}-{_digest((_code_version(backend) + inputs).encode())}"
+    if found := _find(directory() / key, compiler):
+        return found
+    with _building:
+        return _build_once(_writable_directory() / key, compiler, build)
+
+
+def _build_once(home: Path, compiler: str | None, build: Callable[[Path], None]) -> Path:
+    import filelock  # slow to import, and a warm start doesn't need it
+
+    entry = home / _digest(str(compiler).encode())
+    home.mkdir(exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        # The lock only saves work, so a file system without locks is fine. A killed owner releases it.
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(filelock.FileLock(home / ".lock", timeout=600))
+        if found := _find(home, compiler):
+            return found
+        draft = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home, prefix=".draft-")), "entry")
+        draft.mkdir()
+        build(draft)
+        (draft / _CHECKSUMS).write_text(json.dumps(_checksums(draft)))
+        if not _is_intact(entry):
+            shutil.rmtree(entry, ignore_errors=True)
+            with contextlib.suppress(OSError):  # without a lock, another process may have been first
+                draft.rename(entry)
+    if not _is_intact(entry):
+        raise KernelUnavailableError(f"can't replace the damaged cache entry {entry}. Delete it.")
+    return entry
+
+
+def _find(home: Path, compiler: str | None) -> Path | None:
+    candidates = sorted(home.glob("[0-9a-f]*")) if compiler is None else [home / _digest(compiler.encode())]
+    return next(filter(_is_intact, candidates), None)
+
+
+def _is_intact(entry: Path) -> bool:
+    try:
+        return json.loads((entry / _CHECKSUMS).read_text()) == _checksums(entry)
+    except (OSError, ValueError):
+        return False
+
+
+def _checksums(entry: Path) -> dict[str, str]:
+    return {file.name: _digest(file.read_bytes()) for file in entry.iterdir() if file.name != _CHECKSUMS}
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+@functools.cache
+def _code_version(backend: str) -> str:
+    root = Path(__file__).parent
+    files = sorted(file for folder in (root, root / backend) for file in folder.iterdir() if file.suffix in (".py", ".h"))
+    try:
+        tilelang = importlib.metadata.version("tilelang")
+    except importlib.metadata.PackageNotFoundError as error:
+        raise KernelUnavailableError("tilelang is not installed. Run `pip install tilelang`.") from error
+    return tilelang + _digest(b"".join(file.read_bytes() for file in files))
+
+
+def is_writable() -> bool:
+    try:
+        directory().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory()).close()
+    except OSError:
+        return False
+    return True
+
+
+def _writable_directory() -> Path:
+    return directory() if is_writable() else _private_directory(os.getpid())
+
+
+@functools.cache
+def _private_directory(owner: int) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix=f"engram-gate-{owner}-"))
+    # Unlike `atexit`, this runs in worker processes too, and never in a forked child of the owner.
+    Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)
+    return folder

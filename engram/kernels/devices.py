@@ -1,0 +1,23 @@
+"""The one place where a device or a build target is mapped to its back end."""
+
+import importlib
+
+import torch
+
+from engram.kernels.backend import Backend, KernelUnavailableError
+
+TARGETS = {"cpu": "cpu", "ascend": "npu", "sm_80": "cuda", "sm_90a": "cuda", "sm_100a": "cuda"}
+_PACKAGES = {"cpu": "cpu", "cuda": "cuda", "npu": "ascend"}
+
+# By device type, filled on first use so that importing `engram` touches no device.
+backends: dict[str, Backend] = {}
+
+
+def backend_for(device_type: str) -> Backend:
+    if device_type not in backends:
+        if device_type not in _PACKAGES or (device_type == "cuda" and torch.version.hip):
+            raise KernelUnavailableError(
+                f"there are no kernels for this {device_type!r} device. Use a CPU, an NVIDIA GPU or an Ascend NPU."
+            )
+        backends[device_type] = importlib.import_module(f"engram.kernels.{_PACKAGES[device_type]}.backend").BACKEND
+    return backends[device_type]

@@ -1,0 +1,1 @@
+"""Layers: parameters, buffers and `state_dict`."""
