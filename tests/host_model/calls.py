@@ -1,0 +1,84 @@
+"""Tells a model which memory a call may touch, and brings back its faults and its byte counts."""
+
+import contextlib
+import ctypes
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from engram.kernels import contracts
+from tests.host_model.compiler import load_runtime
+
+_OUTPUTS = {
+    contracts.FusedWeightTensors: {"fused"},
+    contracts.GateForwardTensors: {"out", "dot", "gate", "rstd_x", "rstd_k"},
+    contracts.GateBackwardTensors: {"grad_x", "grad_keys", "grad_value", "partial"},
+    contracts.GradWeightReduceTensors: {"grad_hidden", "grad_embed"},
+    contracts.ConvForwardTensors: {"out", "rstd"},
+    contracts.ConvBackwardTensors: {"grad_u", "partial"},
+}
+
+# A model's state is global, and ctypes releases the GIL.
+_one_call_at_a_time = threading.Lock()
+
+
+class ModelError(AssertionError):
+    """The kernel did something that is wrong or undefined on the device."""
+
+
+@dataclass
+class Traffic:
+    """Bytes of global memory by tensor name. Where names share memory, the first in the tuple counts for all."""
+
+    read: Counter[str] = field(default_factory=Counter)
+    written: Counter[str] = field(default_factory=Counter)
+
+
+@contextlib.contextmanager
+def watch(tensors: Any, scalars: Any) -> Iterator[Traffic]:
+    """Make a contract's tensors the device's global memory. On leaving, raise any fault and fill in the traffic."""
+    runtime = load_runtime()
+    runtime.model_error.restype = ctypes.c_char_p
+    runtime.model_bytes_read.restype = runtime.model_bytes_written.restype = ctypes.c_int64
+    given = {name: tensor for name, tensor in tensors._asdict().items() if tensor is not None}
+    accumulates = bool(getattr(scalars, "accumulate", False))
+    traffic = Traffic()
+    with _one_call_at_a_time:
+        runtime.model_clear_error()
+        try:
+            for name, tensor in given.items():
+                is_output = name in _OUTPUTS[type(tensors)]
+                add_tensor(name, tensor, writable=is_output, defined=accumulates or not is_output)
+            yield traffic
+            for index, name in enumerate(given):
+                traffic.read[name] = runtime.model_bytes_read(index)
+                traffic.written[name] = runtime.model_bytes_written(index)
+        finally:
+            runtime.model_forget_tensors()
+            if message := runtime.model_error():
+                raise ModelError(message.decode())
+
+
+def add_tensor(name: str, tensor: Tensor, *, writable: bool, defined: bool) -> None:
+    """Add a tensor to the call being watched: a workspace, say."""
+    axes = sorted(zip(tensor.stride(), tensor.shape, strict=True))
+    row, offsets = 1, np.zeros(1, np.int64)
+    for stride, size in axes:
+        if stride == row:
+            row *= size
+        elif stride:
+            offsets = np.add.outer(np.arange(size) * stride * tensor.element_size(), offsets).ravel()
+    load_runtime().model_add_tensor(
+        name.encode(),
+        ctypes.c_void_p(tensor.data_ptr()),
+        offsets.ctypes.data_as(ctypes.c_void_p),
+        ctypes.c_int64(len(offsets)),
+        ctypes.c_int64(row * tensor.element_size()),
+        writable,
+        defined,
+    )
