@@ -9,6 +9,7 @@ from engram.kernels.contracts import Spec
 
 # Takes the spec's tensors and scalars, and runs on the tensors' device and its current stream, with no sync.
 Kernel = Callable[[Any, Any], None]
+FindKernel = Callable[[Spec, torch.device], Kernel]
 
 
 class KernelUnavailableError(RuntimeError):

@@ -104,7 +104,9 @@ def _digest(content: bytes) -> str:
 @functools.cache
 def _code_version(backend: str) -> str:
     root = Path(__file__).parent
-    files = sorted(file for folder in (root, root / backend) for file in folder.iterdir() if file.suffix in (".py", ".h"))
+    files = sorted(
+        file for folder in (root, root / backend) for file in folder.iterdir() if file.suffix in (".py", ".h")
+    )
     try:
         tilelang = importlib.metadata.version("tilelang")
     except importlib.metadata.PackageNotFoundError as error:

@@ -12,7 +12,7 @@ A *spec* holds what is fixed at build time. A call passes two named tuples, *ten
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class GateForwardSpec:
     kv_dtype: torch.dtype
     residual: bool
     # None: `weight` is the fused weight. Otherwise the kernel forms it from the two weights, to the same bits,
-    # which saves a launch when decoding.
+    # which saves a launch.
     weight_dtype: torch.dtype | None = None
 
 
@@ -244,3 +244,13 @@ class ConvBackwardScalars(NamedTuple):
 
 
 Spec = FusedWeightSpec | GateForwardSpec | GateBackwardSpec | GradWeightReduceSpec | ConvForwardSpec | ConvBackwardSpec
+
+# The tensors and the scalars that go with each spec.
+ARGUMENTS: dict[type, tuple[Any, Any]] = {
+    FusedWeightSpec: (FusedWeightTensors, FusedWeightScalars),
+    GateForwardSpec: (GateForwardTensors, GateForwardScalars),
+    GateBackwardSpec: (GateBackwardTensors, GateBackwardScalars),
+    GradWeightReduceSpec: (GradWeightReduceTensors, GradWeightReduceScalars),
+    ConvForwardSpec: (ConvForwardTensors, ConvForwardScalars),
+    ConvBackwardSpec: (ConvBackwardTensors, ConvBackwardScalars),
+}

@@ -1,0 +1,190 @@
+"""Turns the gate's validated tensors into kernel launches, for every back end.
+
+`kv` holds the keys and the value, or only the keys when `value` is given. `weight` is the fused weight unless
+`weight_embed` is given. Statistics and the mask have the tokens' shape.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engram.kernels import contracts, memory
+from engram.kernels.backend import FindKernel
+from engram.kernels.launch_weights import as_kernel_weights
+from engram.kernels.layout import Strides, merge_token_axes, stream_stride, token_rank, with_dense_rows
+
+Statistics = tuple[Tensor, Tensor, Tensor, Tensor]  # dot, gate, rstd_x, rstd_k
+_UNSAVED = (None, None, None, None)
+
+# A decoding step repeats the last one's metadata, and these cost as much to construct as its kernel takes to run.
+_forward_spec = functools.cache(contracts.GateForwardSpec)
+_backward_spec = functools.cache(contracts.GateBackwardSpec)
+_remember = functools.lru_cache(maxsize=1024)
+
+
+def forward(
+    find: FindKernel,
+    x: Tensor,
+    kv: Tensor,
+    value: Tensor | None,
+    weight: Tensor,
+    weight_embed: Tensor | None,
+    mask: Tensor | None,
+    eps: float,
+    clamp: float,
+    residual: bool,
+    zero_centered: bool,
+    workers: int,
+    *,
+    save: bool = True,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Any]:
+    """Return the output and, if `save`, the `Statistics`. `out` must have dense rows."""
+    hc_mult, hidden_size = weight.shape
+    real = contracts.compute_dtype(x.dtype, kv.dtype)
+    rank = token_rank(kv, value, hidden_size)
+    if out is None:
+        out = memory.empty_like(x)
+    stats = tuple(x.new_empty((*x.shape[:rank], hc_mult), dtype=real) for _ in range(4)) if save else _UNSAVED
+    if not x.numel():
+        return out, stats
+
+    if weight_embed is None:
+        weight, weight_dtype = weight.to(real).contiguous(), None
+    else:
+        weight, weight_embed = as_kernel_weights(weight, weight_embed, real)
+        weight_dtype = weight.dtype
+    kernel = find(_forward_spec(hidden_size, hc_mult, x.dtype, kv.dtype, residual, weight_dtype), x.device)
+    options = mask is not None, save, workers, eps, clamp, zero_centered
+    pending = [(rank, with_dense_rows(x), with_dense_rows(kv), _dense(value), _flags(mask), out, *stats)]
+    while pending:
+        rank, x, kv, value, mask, *outputs = operands = pending.pop()
+        strides = x.stride(), kv.stride(), None if value is None else value.stride(), outputs[0].stride()
+        if scalars := _forward_scalars(x.shape, rank, hc_mult, hidden_size, strides, options):
+            value = kv if value is None else value
+            kernel(contracts.GateForwardTensors(x, kv, value, weight, weight_embed, mask, *outputs), scalars)
+        else:
+            pending += _split(*operands)
+    return out, stats
+
+
+@_remember
+def _forward_scalars(
+    shape: Sequence[int], rank: int, hc_mult: int, hidden_size: int, strides: Any, options: Any
+) -> contracts.GateForwardScalars | None:
+    x, kv, value, out = strides
+    if not (axes := merge_token_axes(shape[:rank], x, kv, value or kv, out)):
+        return None
+    masked, save, workers, eps, clamp, zero_centered = options
+    return contracts.GateForwardScalars._make(
+        (
+            math.prod(shape[:rank]),
+            axes.inner_tokens,
+            *_row_scalars(axes.strides[0], x, rank, hidden_size),
+            *_row_scalars(axes.strides[1], kv, rank, hidden_size),
+            0 if value else hc_mult * stream_stride(kv, rank, hidden_size),
+            *axes.strides[2],
+            *_row_scalars(axes.strides[3], out, rank, hidden_size),
+            int(masked),
+            int(save),
+            workers,
+            float(eps),
+            float(clamp),
+            float(zero_centered),
+        )
+    )
+
+
+def backward(
+    find: FindKernel,
+    grad_out: Tensor,
+    x: Tensor,
+    kv: Tensor,
+    value: Tensor | None,
+    weight: Tensor,
+    mask: Tensor | None,
+    stats: Sequence[Tensor],
+    clamp: float,
+    residual: bool,
+    wanted: Sequence[bool],
+    workers: int,
+) -> tuple[Tensor | None, ...]:
+    """Return the gradients of `x`, `kv` and `value`, and the partials of the weight's, each only if `wanted`."""
+    hc_mult, hidden_size = weight.shape
+    real = contracts.compute_dtype(x.dtype, kv.dtype)
+    grads = [
+        memory.empty_like(tensor) if want and tensor is not None else None
+        for tensor, want in zip((x, kv, value), wanted, strict=False)
+    ]
+    partial = memory.empty(x, (workers, hc_mult, hidden_size), real) if wanted[3] else None
+    if not x.numel():
+        return *grads, None if partial is None else partial.zero_()
+
+    kernel = find(_backward_spec(hidden_size, hc_mult, x.dtype, kv.dtype, residual), x.device)
+    weight = weight.to(real).contiguous()
+    options = mask is not None, tuple(wanted), workers, clamp
+    inputs = with_dense_rows(grad_out), with_dense_rows(x), with_dense_rows(kv), _dense(value), _flags(mask)
+    pending = [(token_rank(kv, value, hidden_size), *inputs, *(each.contiguous() for each in stats), *grads)]
+    piece = partial
+    while pending:
+        rank, grad_out, x, kv, value, mask, *stats, grad_x, grad_kv, grad_value = operands = pending.pop()
+        strides = grad_out.stride(), x.stride(), kv.stride(), None if value is None else value.stride()
+        if scalars := _backward_scalars(x.shape, rank, hc_mult, hidden_size, strides, options):
+            if value is None:
+                value, grad_value = kv, grad_kv
+            tensors = grad_out, x, kv, value, weight, mask, *stats, grad_x, grad_kv, grad_value, piece
+            kernel(contracts.GateBackwardTensors._make(tensors), scalars)
+            if partial is not None and piece is not partial:
+                partial += piece
+        else:
+            pending += _split(*operands)
+            if partial is not None and piece is partial:
+                piece = torch.empty_like(partial.zero_())
+    return *grads, partial
+
+
+@_remember
+def _backward_scalars(
+    shape: Sequence[int], rank: int, hc_mult: int, hidden_size: int, strides: Any, options: Any
+) -> contracts.GateBackwardScalars | None:
+    grad_out, x, kv, value = strides
+    if not (axes := merge_token_axes(shape[:rank], grad_out, x, kv, value or kv)):
+        return None
+    masked, (want_x, want_kv, want_value, want_weight), workers, clamp = options
+    keys_size, kv_size = hc_mult * hidden_size, (hc_mult + 1) * hidden_size
+    return contracts.GateBackwardScalars._make(
+        (
+            math.prod(shape[:rank]),
+            axes.inner_tokens,
+            *_row_scalars(axes.strides[0], grad_out, rank, hidden_size),
+            *_row_scalars(axes.strides[1], x, rank, hidden_size),
+            *_row_scalars(axes.strides[2], kv, rank, hidden_size),
+            0 if value else hc_mult * stream_stride(kv, rank, hidden_size),
+            *axes.strides[3],
+            *((keys_size, 0, hidden_size) if value else (kv_size, keys_size, kv_size)),
+            *map(int, (masked, want_x, want_kv, want_value if value else want_kv, want_weight)),
+            workers,
+            float(clamp),
+        )
+    )
+
+
+def _row_scalars(token_strides: tuple[int, int], strides: Strides, rank: int, hidden_size: int) -> tuple[int, ...]:
+    return *token_strides, stream_stride(strides, rank, hidden_size)
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else with_dense_rows(tensor)
+
+
+def _flags(mask: Tensor | None) -> Tensor | None:
+    return None if mask is None else mask.bool().contiguous()
+
+
+def _split(rank: int, *tensors: Any) -> list[Any]:
+    """One launch per index of the first axis, for tokens that two strides can't describe."""
+    return [(rank - 1, *(None if each is None else each[i] for each in tensors)) for i in range(len(tensors[0]))]
