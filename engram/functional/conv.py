@@ -1,0 +1,168 @@
+"""The layer's norm, dilated causal convolution, SiLU and additions as one differentiable op."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engram.functional import reference, routing, settings, validation
+from engram.functional.routing import Route
+from engram.functional.selection import find
+from engram.kernels import launch_conv
+from engram.kernels.contracts import compute_dtype
+
+MAX_KERNEL_SIZE = 8
+MAX_DILATION = 8
+
+
+def short_conv(
+    u: Tensor,
+    x: Tensor | None,
+    norm_weight: Tensor,
+    conv_weight: Tensor,
+    *,
+    dilation: int,
+    eps: float,
+    zero_centered: bool = False,
+    segment: Tensor | None = None,
+    past: int = 0,
+) -> Tensor:
+    """`x + u + SiLU(conv(RMSNorm(u)))`, `[B, S, H, D]`.
+
+    Args:
+        u: `[B, past + S, H, D]`, the gated value. Its first `past` tokens are history, and get no output.
+        x: `[B, S, H, D]`, or `None` for no residual.
+        norm_weight: `[H, D]`.
+        conv_weight: `[H·D, 1, K]`, as in a depthwise `nn.Conv1d`.
+        segment: `[B, past + S]` integers. The convolution doesn't look across different ones.
+    """
+    _check_u(u)
+    streams = u.shape[2:]
+    validation.check_floats("norm_weight", norm_weight, u.device)
+    validation.check_shape("norm_weight", norm_weight, streams)
+    validation.check_floats("conv_weight", conv_weight, u.device)
+    validation.check_shape("conv_weight", conv_weight, (streams[0] * streams[1], 1, *conv_weight.shape[-1:]))
+    real = compute_dtype(u.dtype)
+    # One weight per tap and channel. Autograd splits its gradient between the two factors.
+    taps = conv_weight.flatten(1).t().unflatten(1, streams).contiguous() * (norm_weight.to(real) + int(zero_centered))
+    inputs = u, x, taps.to(real), segment, past, dilation, eps, settings.num_cores(u.device)
+    _check(*inputs)
+    route = routing.choose(*inputs[:4])
+    if route is Route.REFERENCE:
+        return reference.conv_output(u, x, inputs[2], segment, reference.inverse_rms(u, eps, real), past, dilation).to(
+            u.dtype
+        )
+    if route is Route.OP:
+        return _forward_op(*inputs)[0]
+    return (_run_eagerly if routing.needs_grad(u, x, taps) else _run)(*inputs)[0]
+
+
+def _check_u(u: Tensor) -> None:
+    validation.check_floats("u", u)
+    if u.dim() != 4:
+        raise ValueError(f"u must be [batch, tokens, hc_mult, hidden_size], but got {list(u.shape)}")
+    validation.check_count("hc_mult", u.shape[2], validation.MAX_HC_MULT)
+    validation.check_count("hidden_size", u.shape[3], validation.MAX_HIDDEN_SIZE)
+
+
+def _check(
+    u: Tensor,
+    x: Tensor | None,
+    taps: Tensor,
+    segment: Tensor | None,
+    past: int,
+    dilation: int,
+    eps: float,
+    num_cores: int,
+) -> None:
+    _check_u(u)
+    batch, total, *streams = u.shape
+    validation.check_exactly("taps", taps, u.device, compute_dtype(u.dtype), (*taps.shape[:1], *streams))
+    validation.check_count("the kernel size", taps.shape[0], MAX_KERNEL_SIZE)
+    validation.check_count("dilation", dilation, MAX_DILATION)
+    validation.check_count("past", past, total, least=0)
+    validation.check_eps(eps)
+    settings.check_num_cores("num_cores", num_cores)
+    if x is not None:
+        validation.check_exactly("x", x, u.device, u.dtype, (batch, total - past, *streams))
+    if segment is not None:
+        validation.check_tensor("segment", segment, u.device)
+        validation.check_shape("segment", segment, (batch, total))
+        if segment.is_floating_point() or segment.is_complex():
+            raise TypeError(f"segment must hold integers, but got {segment.dtype}")
+
+
+def _run(*inputs: Any) -> tuple[Tensor, Tensor]:
+    return launch_conv.forward(find, *inputs)
+
+
+@torch.library.custom_op(
+    "engram::short_conv_fwd",
+    mutates_args=(),
+    schema="(Tensor u, Tensor? x, Tensor taps, Tensor? segment, SymInt past, SymInt dilation, float eps, "
+    "SymInt num_cores) -> (Tensor, Tensor)",
+)
+def _forward_op(*inputs: Any) -> tuple[Tensor, Tensor]:
+    _check(*inputs)
+    return _run(*inputs)
+
+
+@_forward_op.register_fake
+def _(*inputs: Any) -> tuple[Tensor, Tensor]:
+    _check(*inputs)
+    u, _, taps, _, past = inputs[:5]
+    return u.new_empty((u.shape[0], u.shape[1] - past, *u.shape[2:])), taps.new_empty(u.shape[:3])
+
+
+def _check_backward(
+    grad_out: Tensor, u: Tensor, taps: Tensor, segment: Tensor | None, rstd: Tensor, dilation: int, num_cores: int
+) -> None:
+    _check(u, None, taps, segment, 0, dilation, 0.0, num_cores)
+    validation.check_exactly("grad_out", grad_out, u.device, u.dtype, u.shape)
+    validation.check_exactly("rstd", rstd, u.device, taps.dtype, u.shape[:3])
+
+
+@torch.library.custom_op(
+    "engram::short_conv_bwd",
+    mutates_args=(),
+    schema="(Tensor grad_out, Tensor u, Tensor taps, Tensor? segment, Tensor rstd, SymInt dilation, "
+    "SymInt num_cores) -> (Tensor, Tensor)",
+)
+def _backward_op(*inputs: Any) -> tuple[Tensor, Tensor]:
+    _check_backward(*inputs)
+    return launch_conv.backward(find, *inputs)
+
+
+@_backward_op.register_fake
+def _(*inputs: Any) -> tuple[Tensor, Tensor]:
+    _check_backward(*inputs)
+    _, u, taps, _, _, _, num_cores = inputs
+    return u.new_empty(u.shape), taps.new_empty((num_cores, *taps.shape))
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    u, _, taps, segment, *ctx.options = inputs
+    ctx.save_for_backward(u, taps, segment, output[1])
+    ctx.mark_non_differentiable(output[1])
+
+
+def _backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    u, taps, segment, rstd = ctx.saved_tensors
+    past, dilation, eps, num_cores = ctx.options
+    need_u, need_x, need_taps = ctx.needs_input_grad[:3]
+    grad_u = grad_taps = None
+    if need_u or need_taps:
+        padded = F.pad(grad_out, (0, 0, 0, 0, past, 0)) if past else grad_out
+        route = routing.choose_backward(grad_out, u, taps, segment)
+        if route is Route.REFERENCE:
+            rstd = reference.inverse_rms(u, eps, taps.dtype)
+            grad_u, grad_taps = reference.conv_gradients(padded, u, taps, segment, rstd, dilation)
+        else:
+            inputs = padded, u, taps, segment, rstd, dilation, num_cores
+            grad_u, partial = _backward_op(*inputs) if route is Route.OP else launch_conv.backward(find, *inputs)
+            grad_taps = partial.sum(0)
+    return grad_u, grad_out if need_x else None, grad_taps, None, None, None, None, None
+
+
+_run_eagerly = routing.differentiate("EngramShortConv", _forward_op, _run, _setup, _backward)

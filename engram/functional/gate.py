@@ -1,0 +1,125 @@
+"""The gate as a differentiable function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engram.functional import gate_ops, routing, settings, validation
+from engram.functional.routing import Route
+from engram.kernels.contracts import compute_dtype
+
+KeysAndValue = Tensor | tuple[Tensor, Tensor]
+
+
+def engram_gate(
+    hidden_states: Tensor,
+    kv: KeysAndValue,
+    weight_hidden: Tensor,
+    weight_embed: Tensor,
+    *,
+    token_mask: Tensor | None = None,
+    eps: float = 1e-20,
+    clamp_value: float = 1e-6,
+    residual: bool = True,
+    zero_centered: bool = False,
+    return_gate: bool = False,
+    inplace: bool = False,
+) -> Any:
+    """Add a value to each residual stream, as far as the stream agrees with its key. See `engram.EngramGate`.
+
+    Args:
+        hidden_states: `[*, H, D]` or `[*, H·D]`.
+        kv: `[*, (H+1)·D]` or `[*, H+1, D]`, the keys and then the value; or a pair `(keys, value)`.
+        weight_hidden, weight_embed: `[H, D]`.
+        token_mask: `[*]`, bool or 0/1. The gate applies where it is true.
+
+    Returns:
+        The output, shaped and typed like `hidden_states`; with `return_gate`, also the detached gate, `[*, H]`.
+
+    Example:
+        >>> x, kv, w = torch.randn(8, 4, 64), torch.randn(8, 5, 64), torch.ones(4, 64)
+        >>> engram_gate(x, kv, w, w).shape
+        torch.Size([8, 4, 64])
+    """
+    validation.check_tensor("weight_embed", weight_embed)
+    validation.check_flags(residual=residual, zero_centered=zero_centered, return_gate=return_gate, inplace=inplace)
+    out, _, gate, _, _ = apply_gate(
+        hidden_states,
+        kv,
+        weight_hidden,
+        weight_embed,
+        token_mask,
+        eps,
+        clamp_value,
+        residual,
+        zero_centered,
+        return_gate,
+        inplace,
+    )
+    return (out, gate) if return_gate else out
+
+
+def split_kv(kv: Any) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(kv, tuple | list):
+        return kv, None
+    if len(kv) != 2:
+        raise ValueError(f"kv must be a tensor or a pair (keys, value), but got {len(kv)} items")
+    keys, value = kv
+    validation.check_floats("keys", keys)
+    validation.check_floats("value", value)
+    if keys.dtype is not value.dtype:
+        dtype = torch.promote_types(keys.dtype, value.dtype)
+        return keys.to(dtype), value.to(dtype)
+    return keys, value
+
+
+def apply_gate(
+    x: Tensor,
+    kv: KeysAndValue,
+    weight: Tensor,
+    weight_embed: Tensor | None,
+    mask: Tensor | None,
+    eps: float,
+    clamp: float,
+    residual: bool,
+    zero_centered: bool,
+    save: bool,
+    inplace: bool = False,
+) -> tuple[Any, ...]:
+    """Return the output, then `dot`, `gate`, `rstd_x` and `rstd_k`, which may be `None` unless `save`.
+
+    `weight` is the fused weight unless `weight_embed` is given.
+    """
+    kv, value = split_kv(kv)
+    tokens = validation.check_gate(x, kv, value, weight, weight_embed, mask)
+    validation.check_eps(eps)
+    validation.check_clamp(clamp)
+    inputs = x, kv, value, weight, weight_embed, mask, eps, clamp, residual, zero_centered, settings.num_cores(x.device)
+    route = routing.choose(x, kv, value, weight, weight_embed, mask)
+    differentiable = routing.needs_grad(x, kv, value, weight, weight_embed)
+    if inplace:
+        if differentiable:
+            raise ValueError("inplace must be False when a gradient is needed. For inference, use torch.no_grad().")
+        return x, None, _apply_in_place(route, gate_ops.Inputs(*inputs), tokens, save), None, None
+    if route is Route.EAGER:
+        return gate_ops.run_eagerly(*inputs) if differentiable else gate_ops.run(*inputs, save=save)
+    if route is Route.OP:
+        return gate_ops.forward_op(*inputs)
+    return gate_ops.run_reference(gate_ops.Inputs(*inputs))
+
+
+def _apply_in_place(route: Route, inputs: gate_ops.Inputs, tokens: tuple[int, ...], save: bool) -> Tensor | None:
+    x = inputs.x
+    validation.check_writable("hidden_states", x)
+    if route is Route.EAGER:
+        return gate_ops.run_in_place(*inputs, save=save)
+    if route is Route.OP and type(x) is Tensor:
+        real = compute_dtype(x.dtype, inputs.kv.dtype)
+        gate = x.new_empty((*tokens, inputs.weight.shape[0]), dtype=real) if save else None
+        gate_ops.in_place_op(gate, *inputs)
+        return gate
+    # A subclass might hand the op a redistributed copy to write to.
+    out, _, gate, _, _ = gate_ops.forward_op(*inputs) if route is Route.OP else gate_ops.run_reference(inputs)
+    x.copy_(out)
+    return gate

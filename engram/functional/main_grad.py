@@ -1,0 +1,30 @@
+"""Megatron's convention: a weight may carry a `main_grad` that takes its gradient without rounding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def owner(weight: Tensor | None) -> Tensor | None:
+    """The weight itself if it follows the convention. A saved tensor may come back without its attributes."""
+    return weight if hasattr(weight, "grad_added_to_main_grad") else None
+
+
+def deliver(weight: Any, grad: Tensor) -> Tensor:
+    """Return what autograd should get for `weight`, an `owner`."""
+    if getattr(weight, "main_grad", None) is None or torch.compiler.is_compiling() or not _accumulates(weight):
+        return grad
+    weight.main_grad.add_(grad)
+    weight.grad_added_to_main_grad = True
+    return torch.zeros_like(weight)  # Megatron's hook insists on a `.grad`
+
+
+def _accumulates(weight: Tensor) -> bool:
+    """False under `torch.autograd.grad`, or a `backward(inputs=...)` that leaves this weight out."""
+    if not (weight.is_leaf and weight.requires_grad):
+        return False
+    try:
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)  # type: ignore[attr-defined]
+    except RuntimeError:  # how the engine says that `torch.autograd.grad` is capturing this leaf
+        return False

@@ -1,0 +1,80 @@
+"""The one place that chooses how a call reaches its kernel."""
+
+import enum
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+_PLAIN = {Tensor, torch.nn.Parameter, type(None)}
+
+
+class Route(enum.Enum):
+    REFERENCE = enum.auto()  # a custom op would silently give zero tangents
+    OP = enum.auto()  # someone is tracing or intercepting, and must see the call
+    EAGER = enum.auto()  # skips the dispatcher's cost
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is active."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def choose(*tensors: Tensor | None) -> Route:
+    if is_transformed():
+        return Route.REFERENCE
+    if (
+        torch.compiler.is_compiling()
+        or not _PLAIN.issuperset(map(type, tensors))
+        or torch._C._len_torch_dispatch_stack()
+        or is_in_torch_dispatch_mode()
+        or torch._C._is_tracing()
+    ):
+        _register_sharding_rules()
+        return Route.OP
+    return Route.EAGER
+
+
+def choose_backward(grad: Tensor, *tensors: Tensor | None) -> Route:
+    """The kernels' gradients can't be differentiated again (`create_graph`) or batched (`is_grads_batched`)."""
+    if torch.is_grad_enabled():
+        return Route.REFERENCE
+    route = choose(grad, *tensors)
+    return Route.REFERENCE if route is Route.EAGER and torch._C._functorch.is_legacy_batchedtensor(grad) else route
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def _register_sharding_rules() -> None:
+    # Importing DTensor is slow, so only its users pay for it.
+    if "torch.distributed.tensor" in sys.modules:
+        importlib.import_module("engram.functional.sharding")
+
+
+_register_sharding_rules._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def differentiate(name: str, op: Any, run: Callable[..., Any], setup: Any, backward: Any) -> Callable[..., Any]:
+    """Give `op` its gradient, and return its eager twin: `run` with the same `setup` and `backward`."""
+    op.register_autograd(backward, setup_context=setup)
+
+    # Taking `ctx` here is three times cheaper than a separate `setup_context`.
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = run(*inputs)
+        setup(ctx, inputs, output)
+        return output
+
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), members)
+    return function.apply

@@ -1,0 +1,50 @@
+"""Chooses between a device's kernel and the reference, as `ENGRAM_BACKEND` asks."""
+
+import warnings
+
+import torch
+
+from engram.functional import reference_kernels, self_check, settings
+from engram.kernels import devices
+from engram.kernels.backend import Backend, Kernel, KernelUnavailableError
+from engram.kernels.contracts import Spec
+
+# A kernel that is ready, or the reason why there is none. A failed build is not tried again.
+_loaded: dict[tuple[Backend, Spec, torch.device], Kernel | str] = {}
+_warned: set[str] = set()
+
+
+def find(spec: Spec, device: torch.device) -> Kernel:
+    mode = settings.backend()
+    device_type = device.type
+    if mode == "reference" or device_type == "meta":
+        return reference_kernels.find(spec, device)
+    try:
+        return _kernel(devices.backend_for(device_type), spec, device)
+    except KernelUnavailableError as error:
+        if mode == "tilelang":
+            raise
+        if device_type not in _warned:
+            _warned.add(device_type)
+            warnings.warn(f"engram is using its slower PyTorch reference: {error}", RuntimeWarning, stacklevel=2)
+        return reference_kernels.find(spec, device)
+
+
+def _kernel(backend: Backend, spec: Spec, device: torch.device) -> Kernel:
+    key = backend, spec, device
+    kernel = _loaded.get(key)
+    if kernel is None:
+        if backend.is_capturing(device):
+            raise KernelUnavailableError(
+                "a kernel can't be built and checked while a graph is being captured. Run one step before the capture."
+            )
+        try:
+            kernel = backend.load(spec, device)
+            if backend.checks_first_use:
+                self_check.verify(spec, kernel, device)
+        except KernelUnavailableError as error:
+            kernel = str(error)
+        _loaded[key] = kernel
+    if isinstance(kernel, str):
+        raise KernelUnavailableError(kernel)
+    return kernel

@@ -1,0 +1,29 @@
+"""Records each stream's mean gate for the training log."""
+
+import torch
+from torch import Tensor
+
+from engram.functional import routing
+from engram.functional.routing import Route
+
+
+def _record(gate_mean: Tensor, gate: Tensor, token_mask: Tensor | None) -> None:
+    if torch._C._current_graph_task_id() != -1:  # a checkpoint is recomputing an older batch
+        return
+    rows = gate.reshape(-1, len(gate_mean))
+    tokens = max(len(rows), 1) if token_mask is None else token_mask.bool().sum().clamp_min(1)
+    gate_mean.copy_(rows.sum(0) / tokens)
+
+
+# An op, so that a compiled graph asks on every run whether it is being recomputed.
+_record_op = torch.library.custom_op("engram::record_gate_mean", _record, mutates_args=("gate_mean",))
+
+
+def record_gate_mean(gate_mean: Tensor, gate: Tensor, token_mask: Tensor | None) -> None:
+    route = routing.choose(gate_mean, gate, token_mask)
+    if route is Route.EAGER:
+        _record(gate_mean, gate, token_mask)
+    elif route is Route.OP:
+        if hasattr(gate, "to_local") and token_mask is not None:  # a DTensor: count this rank's tokens
+            token_mask = token_mask.redistribute(placements=gate.placements)  # type: ignore[attr-defined]
+        _record_op(*[each.to_local() if hasattr(each, "to_local") else each for each in (gate_mean, gate, token_mask)])  # type: ignore[union-attr]

@@ -1,0 +1,176 @@
+"""The gate as a layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engram.functional import engram_fused_weight, validation
+from engram.functional.gate import KeysAndValue, apply_gate
+from engram.functional.tracking import record_gate_mean
+
+_BUFFERS = ("weight_fused", "gate_mean")
+
+
+class EngramGate(nn.Module):
+    """Adds a looked-up value to each residual stream, as far as the stream agrees with its key.
+
+        z[h]   = RMSNorm(x[h]) · RMSNorm(k[h]) / √D
+        out[h] = x[h] + sigmoid(sign(z) · √max(|z|, clamp_value)) · v
+
+    Args:
+        hidden_size: `D`, from 1 to 65,536.
+        hc_mult: `H`, the number of residual streams, from 1 to 16. A plain transformer has one.
+        eps: added to the mean square in both norms.
+        clamp_value: the least `|z|` under the root. Inside it no gradient reaches the key.
+        residual: without it the output is only what would be added.
+        zero_centered: the weights start at zero and act as `1 + weight`. Use this or keep them fp32: bf16 is too
+            coarse near 1 for small updates.
+        track_gate: keep each stream's mean gate over the last batch in the buffer `gate_mean`.
+
+    Example:
+        >>> gate = EngramGate(64, hc_mult=1)
+        >>> gate(torch.randn(2, 10, 64), torch.randn(2, 10, 128)).shape
+        torch.Size([2, 10, 64])
+    """
+
+    weight_fused: Tensor
+    gate_mean: Tensor
+
+    def __init__(
+        self,
+        hidden_size: int,
+        hc_mult: int = 4,
+        *,
+        eps: float = 1e-20,
+        clamp_value: float = 1e-6,
+        residual: bool = True,
+        zero_centered: bool = False,
+        track_gate: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        validation.check_count("hidden_size", hidden_size, validation.MAX_HIDDEN_SIZE)
+        validation.check_count("hc_mult", hc_mult, validation.MAX_HC_MULT)
+        validation.check_eps(eps)
+        validation.check_clamp(clamp_value)
+        validation.check_flags(residual=residual, zero_centered=zero_centered, track_gate=track_gate)
+        weight = torch.empty(hc_mult, hidden_size, device=device, dtype=dtype)
+        validation.check_floats("dtype", weight)
+        self.hidden_size = hidden_size
+        self.hc_mult = hc_mult
+        self.eps = float(eps)
+        self.clamp_value = float(clamp_value)
+        self.residual = residual
+        self.zero_centered = zero_centered
+        self.track_gate = track_gate
+        self.weight_hidden = nn.Parameter(weight)
+        self.weight_embed = nn.Parameter(torch.empty_like(weight))
+        self.register_buffer("weight_fused", torch.empty_like(weight, dtype=torch.float32), persistent=False)
+        self.register_buffer("gate_mean", weight.new_empty(hc_mult, dtype=torch.float32), persistent=False)
+        # While frozen: each weight's former `requires_grad`, and the weights that `weight_fused` was made from.
+        self._thawed: tuple[bool, bool] | None = None
+        self._fused_from: tuple[Any, ...] = ()
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight in (self.weight_hidden, self.weight_embed):
+            nn.init.constant_(weight, 0.0 if self.zero_centered else 1.0)
+        self.weight_fused.fill_(1)
+        self.gate_mean.zero_()
+        self._refresh()
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        kv: KeysAndValue,
+        token_mask: Tensor | None = None,
+        *,
+        return_gate: bool = False,
+        inplace: bool = False,
+    ) -> Any:
+        """
+        Args:
+            hidden_states: `[*, H, D]` or `[*, H·D]`.
+            kv: `[*, (H+1)·D]` or `[*, H+1, D]`, the keys and then the value; or a pair `(keys, value)`.
+            token_mask: `[*]`, bool or 0/1. The gate applies where it is true; other tokens pass unchanged.
+            return_gate: also return the gate, `[*, H]` in fp32, detached.
+            inplace: write into `hidden_states`. For inference only.
+        """
+        weight: Tensor = self.weight_hidden
+        embed: Tensor | None = self.weight_embed
+        if self._thawed is not None:
+            self._check_frozen()
+            if weight.dtype is not torch.float64:
+                weight, embed = self.weight_fused, None
+        options = self.eps, self.clamp_value, self.residual, self.zero_centered, return_gate or self.track_gate
+        out, _, gate, _, _ = apply_gate(hidden_states, kv, weight, embed, token_mask, *options, inplace)
+        if self.track_gate:
+            record_gate_mean(self.gate_mean, gate, token_mask)
+        return (out, gate) if return_gate else out
+
+    def freeze(self) -> "EngramGate":
+        """Prepare for serving: multiply the weights once, and stop their gradients. Call it again after changing them."""
+        weights = self.weight_hidden, self.weight_embed
+        if any(hasattr(weight, "device_mesh") for weight in weights):
+            raise TypeError("freeze() needs whole weights, but got DTensors. Load the full state_dict into a new gate.")
+        if self._thawed is None:
+            self._thawed = weights[0].requires_grad, weights[1].requires_grad
+        for weight in weights:
+            weight.requires_grad_(False)
+            weight.grad = None
+        self._refresh()
+        return self
+
+    def unfreeze(self) -> "EngramGate":
+        """Undo `freeze()`."""
+        if self._thawed is not None:
+            self.weight_hidden.requires_grad_(self._thawed[0])
+            self.weight_embed.requires_grad_(self._thawed[1])
+            self._thawed = None
+        return self
+
+    def extra_repr(self) -> str:
+        names = "hc_mult", "eps", "clamp_value", "residual", "zero_centered", "track_gate"
+        return ", ".join([str(self.hidden_size), *(f"{name}={getattr(self, name)}" for name in names)])
+
+    def _check_frozen(self) -> None:
+        if self.weight_hidden.requires_grad or self.weight_embed.requires_grad:
+            raise RuntimeError("a frozen EngramGate gives its weights no gradient. Call unfreeze() to train it.")
+        if not torch.compiler.is_compiling() and self._weight_versions() != self._fused_from:
+            raise RuntimeError("the weights of a frozen EngramGate have changed. Call freeze() again.")
+
+    def _weight_versions(self) -> tuple[Any, ...]:
+        weights = self.weight_hidden, self.weight_embed
+        return tuple([(id(weight), weight.is_inference() or weight._version) for weight in weights])
+
+    def _refresh(self) -> None:
+        """Bring the buffers in step with the weights; in place where possible, for the sake of captured graphs."""
+        device = self.weight_hidden.device
+        for name in _BUFFERS:
+            if (buffer := getattr(self, name)).device != device:
+                setattr(self, name, torch.zeros_like(buffer, device=device))
+        if self._thawed is not None and self.weight_embed.device == device:
+            with torch.no_grad():
+                fused = engram_fused_weight(self.weight_hidden, self.weight_embed, zero_centered=self.zero_centered)
+                self.weight_fused.copy_(fused)
+            self._fused_from = self._weight_versions()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "EngramGate":
+        before = {name: getattr(self, name) for name in _BUFFERS}
+        super()._apply(fn, recurse)
+        for name, buffer in before.items():
+            if (after := getattr(self, name)).dtype is not torch.float32:
+                setattr(self, name, buffer.to(after.device))
+        self._refresh()
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*arguments, **options)
+        self._refresh()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._refresh()
