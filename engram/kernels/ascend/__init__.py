@@ -1,0 +1,1 @@
+"""Kernels for the vector cores of the Ascend 950."""

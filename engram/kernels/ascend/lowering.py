@@ -1,0 +1,79 @@
+"""From a spec to AscendC source with a launcher."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import tilelang
+from tilelang import tvm
+
+from engram.kernels import contracts
+from engram.kernels.ascend import limits
+from engram.kernels.ascend.conv_backward import conv_backward
+from engram.kernels.ascend.conv_forward import conv_forward
+from engram.kernels.ascend.gate_backward import gate_backward
+from engram.kernels.ascend.gate_forward import gate_forward
+from engram.kernels.ascend.weights import fused_weight, grad_weight_reduce
+from engram.kernels.backend import KernelUnavailableError
+
+_PROGRAMS: dict[type, Callable[[Any], Any]] = {
+    contracts.FusedWeightSpec: fused_weight,
+    contracts.GateForwardSpec: gate_forward,
+    contracts.GateBackwardSpec: gate_backward,
+    contracts.GradWeightReduceSpec: grad_weight_reduce,
+    contracts.ConvForwardSpec: conv_forward,
+    contracts.ConvBackwardSpec: conv_backward,
+}
+
+_PASS_CONFIG = {
+    # The rings in `tiles` set their own flags and slots.
+    "tl.enable_auto_schedule": False,
+    "tl.disable_shared_memory_reuse": True,
+    # Tensors are declared without their sizes, so these checks could only cost time.
+    "tl.disable_safe_memory_legalize": True,
+    # A copy of each loop for each flag would overflow the instruction cache.
+    "tl.disable_loop_unswitching": True,
+    # No pass here depends on a hard proof, and a failed one can take seconds.
+    "arith.z3_rlimit": 1,
+}
+
+_C_TYPES = {"handle": "void*", "int64": "int64_t", "int32": "int32_t", "float32": "float"}
+
+# The launch and its check are those of TileLang's own Ascend wrapper.
+_LAUNCHER = """
+extern "C" int engram_launch({parameters}, void* stream) {{
+  {name}<<<blocks, {buffer_bytes}, stream>>>({arguments});
+  return aclrtGetLastError(ACL_RT_THREAD_LEVEL);
+}}
+"""
+
+
+def lower(spec: contracts.Spec) -> str:
+    """The kernel, and `engram_launch(*tensors, *scalars, blocks, stream)` in the contract's order."""
+    program = _PROGRAMS[type(spec)](spec)
+    target = tilelang.backend.target.determine_target("ascend", return_object=True)
+    with tvm.transform.PassContext(opt_level=3, config=_PASS_CONFIG), target:
+        artifact = tilelang.lower(program, target=target)
+    (kernel,) = artifact.device_mod.functions.values()
+    buffer_bytes = int(kernel.attrs["dyn_shared_memory_buf"])
+    if buffer_bytes > limits.UNIFIED_BUFFER_BYTES:
+        raise KernelUnavailableError(
+            f"{spec} needs {buffer_bytes} bytes of unified buffer, and a core has {limits.UNIFIED_BUFFER_BYTES}. "
+            "Please report this."
+        )
+    source = artifact.kernel_source
+    return source + _launcher(program, str(kernel.attrs["global_symbol"]), source, buffer_bytes)
+
+
+def _launcher(program: Any, name: str, source: str, buffer_bytes: int) -> str:
+    parameters = [
+        f"{_C_TYPES[str(parameter.dtype)]} {program.buffer_map.get(parameter, parameter).name}"
+        for parameter in program.params
+    ]
+    # Lowering sorts the kernel's parameters and drops the unused ones.
+    (signature,) = re.findall(rf"void {name}\((.*)\) {{", source)
+    declarations = (declaration.removeprefix("__gm__ ").rsplit(" ", 1) for declaration in signature.split(", "))
+    arguments = [f"({kind}){argument}" for kind, argument in declarations]
+    return _LAUNCHER.format(
+        parameters=", ".join(parameters), name=name, buffer_bytes=buffer_bytes, arguments=", ".join(arguments)
+    )

@@ -1,0 +1,120 @@
+"""Scalar control flow for TileLang programs that are traced by running plain Python.
+
+A `for` over `serial` and a `with when(...)` run their body once, and become a loop and a branch on the device. A Python
+`if` is decided at build time.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, get_type_hints
+
+import tilelang.ascend.language as T
+import torch
+from tilelang.language.eager.builder import Builder
+from tvm import tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script.builder import ir
+
+from engram.kernels.formulas import Expr
+
+# The kernels address tensors by offset alone, so each is declared flat and longer than any memory.
+_ENDLESS = 2**46
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def trace(
+    name: str, tensors_type: Any, dtypes: dict[str, torch.dtype], scalars_type: Any, body: Callable[..., None]
+) -> Any:
+    """Trace `body(tensors, scalars, block, blocks)` into a kernel whose parameters are the contract's fields.
+
+    A tensor that `dtypes` doesn't name is fp32.
+    """
+    builder = Builder()
+    with builder.prim_func(name):
+        shape = (T.int64(_ENDLESS),)
+        tensors = [
+            ir.arg(field, ir.buffer(shape, dtype_name(dtypes.get(field, torch.float32))))
+            for field in tensors_type._fields
+        ]
+        scalars = [
+            ir.arg(field, tirx.Var(field, "int64" if kind is int else "float32"))
+            for field, kind in get_type_hints(scalars_type).items()
+        ]
+        blocks = ir.arg("blocks", tirx.Var("blocks", "int32"))
+        with T.Kernel(blocks) as block:
+            body(tensors_type(*tensors), scalars_type(*scalars), wide(block), wide(blocks))
+    return builder.get()
+
+
+def wide(value: Expr) -> Expr:
+    return T.cast(value, "int64")
+
+
+def bind(value: Expr, name: str = "v") -> Expr:
+    return IRBuilder.name(name, ir.bind(value))
+
+
+class Variable:
+    """A scalar that can change."""
+
+    def __init__(self, value: Expr, name: str, dtype: str = "int64") -> None:
+        self._name = name
+        self._cell = IRBuilder.name(f"{name}_cell", T.alloc_var(dtype))
+        self.set(value)
+
+    def set(self, value: Expr) -> None:
+        ir.buffer_store(self._cell, T.cast(value, self._cell.dtype), [0])
+
+    def get(self) -> Expr:
+        return bind(self._cell[0], self._name)
+
+
+def fixed(value: Expr, name: str, dtype: str = "int64") -> Expr:
+    """Compute `value` here, once. TileLang would paste a plain binding into each use, and try proofs about it."""
+    return Variable(value, name, dtype).get()
+
+
+def small(value: Expr, most: int, name: str) -> Expr:
+    """`fixed`, for a value from 0 to `most`. Unless TileLang sees a bound, it indexes the unified buffer in 64 bits."""
+    return fixed(value, name, "int32") % (1 << most.bit_length())
+
+
+def serial(count: Expr, name: str) -> Iterator[Expr]:
+    if isinstance(count, int) and count <= 1:
+        yield from range(count)
+        return
+    with ir.serial(0 if isinstance(count, int) else tirx.const(0, count.dtype), count) as index:
+        yield IRBuilder.name(name, index)
+
+
+@contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    if condition is True:
+        yield
+        return
+    with ir.If(condition), ir.Then():
+        yield
+
+
+def emit(call: Expr) -> None:
+    ir.evaluate(call)
+
+
+def divide_up(count: Expr, size: Expr) -> Expr:
+    """For counts that aren't negative."""
+    return -(-count // size) if isinstance(count, int) else T.truncdiv(count + (size - 1), size)
+
+
+def share(count: Expr, worker: Expr, workers: Expr) -> tuple[Expr, Expr]:
+    """The start and the length of a worker's part of `range(count)`. Parts differ by at most one."""
+    start = fixed(T.truncdiv(count * worker, workers), "start")
+    return start, fixed(T.truncdiv(count * (worker + 1), workers) - start, "share")
+
+
+def each_worker(workers: Expr, block: Expr, blocks: Expr) -> Iterator[Expr]:
+    """This block's workers: one, unless there are more than a grid can hold."""
+    for turn in serial(divide_up(workers - block, blocks), "turn"):
+        yield block + turn * blocks

@@ -1,0 +1,68 @@
+"""The Ascend back end, with g++ and the model in the place of bisheng and the device."""
+
+import contextlib
+import ctypes
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engram.kernels.ascend.backend import AscendBackend
+from engram.kernels.backend import Kernel
+from engram.kernels.contracts import Spec
+from tests.host_model.calls import Traffic, watch
+from tests.host_model.compiler import compile_library, load_runtime
+
+FOLDER = Path(__file__).parent
+
+# What C++ has no syntax or hook for.
+_REWRITES = {
+    r"(\w+)<<<(.*)>>>(\(.*\));": r"model::ascend::launch(\2, [&] { \1\3; });",
+    r"\(__ubuf__ uint8_t \*\)0;": "model::ascend::unified_buffer;",
+    r"(__simd_vf__ .*\{)": r"\1 model::ascend::begin_vector_function();",
+    r"__gm__ int8_t\* ": "model::ascend::ScalarPointer ",
+    r"#include <tl_templates/.*>": '#include "ascendc.h"',
+}
+
+
+def compile_for_host(source: str) -> Path:
+    for pattern, replacement in _REWRITES.items():
+        source = re.sub(pattern, replacement, source)
+    load_runtime(FOLDER)
+    return compile_library("ascend", source, FOLDER, ["-O0"])
+
+
+class ModelBackend(AscendBackend):
+    """Takes CPU tensors. `traffic` is that of the last launch, and `edit` may change the source, to plant a fault."""
+
+    def __init__(self, cores: int, edit: Callable[[str], str]) -> None:
+        self._cores, self._edit = cores, edit
+        self.traffic = Traffic()
+
+    def count_cores(self, device: torch.device) -> int:
+        return self._cores
+
+    def is_capturing(self, device: torch.device) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def current_stream(self, device: torch.device) -> Iterator[int]:
+        yield 0
+
+    def open_library(self, spec: Spec, device: torch.device) -> ctypes.CDLL:
+        return ctypes.CDLL(str(compile_for_host(self._edit(self.source(spec)))))
+
+    def load(self, spec: Spec, device: torch.device) -> Kernel:
+        kernel = super().load(spec, device)
+
+        def watched(tensors: Any, scalars: Any) -> None:
+            with watch(tensors, scalars) as self.traffic:
+                kernel(tensors, scalars)
+
+        return watched
+
+
+def make_backend(cores: int = 3, edit: Callable[[str], str] = str) -> ModelBackend:
+    return ModelBackend(cores, edit)
