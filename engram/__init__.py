@@ -1,3 +1,21 @@
 """Engram's n-gram memory and its gate, on fused TileLang kernels."""
 
+import importlib
+from types import ModuleType
+
+from engram.config import EngramConfig
+from engram.functional.settings import set_num_cores
+from engram.modules.gate import EngramGate
+from engram.modules.layer import Engram
+from engram.modules.state import EngramState
+from engram.vocabulary import compress_vocabulary
+
+__all__ = ["Engram", "EngramConfig", "EngramGate", "EngramState", "compress_vocabulary", "set_num_cores"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import these on first use: they bring in DTensor or transformers, which are slow to load."""
+    if name in ("checkpoint", "distributed", "hf", "offload", "optim"):
+        return importlib.import_module(f"engram.{name}")
+    raise AttributeError(f"module 'engram' has no attribute {name!r}")

@@ -1,0 +1,198 @@
+"""`EngramConfig`: everything that tells one family of Engram layers from another. Its JSON is a saved format."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+FORMAT_VERSION = 1
+
+_INTEGER_RANGES = {
+    "hidden_size": (1, 65_536),
+    "vocab_size": (1, 2**31),
+    "hc_mult": (1, 16),
+    "max_ngram": (2, 8),
+    "heads_per_ngram": (1, 1024),
+    "head_dim": (1, 65_536),
+    "rows_per_head": (1, 2**36),
+    "rows_multiple": (1, 2**36),
+    "seed": (0, 2**64 - 1),
+    "conv_kernel_size": (0, 8),
+}
+_FLAGS = ("sparse", "cut_at_pad", "bias", "zero_centered", "zero_init")
+
+
+@dataclasses.dataclass(frozen=True)
+class EngramConfig:
+    """The settings shared by a model's Engram layers. `paper`, `deepseek_v41` and `qwen` give the published ones."""
+
+    hidden_size: int  # D
+    vocab_size: int  # the tokenizer's, before any vocabulary map
+    hc_mult: int = 1  # H, the number of residual streams
+    layer_ids: tuple[int, ...] = (1,)  # counted from 0; each layer gets its own primes and multipliers
+    max_ngram: int = 3  # orders 2 to `max_ngram` are hashed
+    heads_per_ngram: int = 8
+    head_dim: int = 64
+    rows_per_head: int = 65536  # at least; each head has a prime number of rows
+    rows_multiple: int = 1  # the table is padded to a multiple of this
+    sparse: bool = False  # whether the table's gradient is sparse
+    multiplier_rule: Literal["numpy", "splitmix"] = "numpy"
+    seed: int = 0  # of the multipliers
+    pad_token_id: int = 0  # stands in for tokens before the start or behind a cut
+    cut_at_pad: bool = False  # whether an earlier pad token cuts the n-gram context
+    bias: bool = False  # of the key and value projection
+    zero_centered: bool = False  # norm weights start at zero and act as 1 + weight
+    eps: float = 1e-6
+    clamp_value: float = 1e-6
+    conv_kernel_size: int = 4  # 0: no short convolution
+    conv_eps: float = 1e-6
+    zero_init: bool = True  # the value projection starts at zero, so a new layer is the identity
+
+    def __post_init__(self) -> None:
+        for key, (low, high) in _INTEGER_RANGES.items():
+            _check_integer(key, getattr(self, key), low, high)
+        _check_integer("pad_token_id", self.pad_token_id, 0, self.vocab_size - 1)
+        for key in _FLAGS:
+            if not isinstance(getattr(self, key), bool):
+                raise TypeError(f"{key} must be a bool, but got {getattr(self, key)!r}")
+        _check_real("eps", self.eps, may_be_zero=True)
+        _check_real("clamp_value", self.clamp_value, may_be_zero=False)
+        # A masked token reaches the convolution's norm as zeros.
+        _check_real("conv_eps", self.conv_eps, may_be_zero=False)
+        if self.multiplier_rule not in ("numpy", "splitmix"):
+            raise ValueError(f"multiplier_rule must be 'numpy' or 'splitmix', but got {self.multiplier_rule!r}")
+        object.__setattr__(self, "layer_ids", _checked_layer_ids(self.layer_ids))
+
+    @property
+    def heads(self) -> int:
+        """The number of table rows that one token reads."""
+        return (self.max_ngram - 1) * self.heads_per_ngram
+
+    @classmethod
+    def paper(cls, **overrides: Any) -> "EngramConfig":
+        """The demo that comes with the Engram paper. Its layers take a vocabulary map."""
+        settings = {
+            "hidden_size": 1024,
+            "vocab_size": 129_280,
+            "hc_mult": 4,
+            "layer_ids": (1, 15),
+            "rows_per_head": 646_400,
+            "pad_token_id": 2,
+            "bias": True,
+            "eps": 1.1920929e-07,
+            "conv_eps": 1e-5,
+            "zero_init": False,
+        }
+        return cls(**(settings | overrides))
+
+    @classmethod
+    def deepseek_v41(cls, **overrides: Any) -> "EngramConfig":
+        """DeepSeek-V4.1. Its layers take a vocabulary map."""
+        settings = {
+            "hidden_size": 5120,
+            "vocab_size": 129_280,
+            "hc_mult": 4,
+            "layer_ids": (1, 14),
+            "max_ngram": 4,
+            "head_dim": 256,
+            "rows_per_head": 16_000_000,
+            "pad_token_id": 2,
+            "eps": 1e-20,
+            "conv_kernel_size": 0,
+            "zero_init": False,
+        }
+        return cls(**(settings | overrides))
+
+    @classmethod
+    def qwen(cls, **overrides: Any) -> "EngramConfig":
+        """Qwen's PLE, at the defaults of transformers' `qwen4_exp`. `pad_token_id` is the model's EOS id."""
+        settings = {
+            "hidden_size": 2048,
+            "vocab_size": 248_320,
+            "hc_mult": 4,
+            "head_dim": 128,
+            "rows_per_head": 20_000_000,
+            "rows_multiple": 128,
+            "multiplier_rule": "splitmix",
+            "seed": 1234,
+            "pad_token_id": 248_044,
+            "cut_at_pad": True,
+            "zero_centered": True,
+            "zero_init": False,
+        }
+        config = cls(**(settings | overrides))
+        if "head_dim" in overrides:
+            return config
+        # Qwen's heads together are as wide as the model.
+        return dataclasses.replace(config, head_dim=max(1, config.hidden_size // config.heads))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "layer_ids": list(self.layer_ids)}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "EngramConfig":
+        """Keys that are left out take their defaults. Any fault is a `ValueError` that names the key."""
+        if not isinstance(saved, Mapping):
+            raise ValueError(f"an Engram config must be an object of keys and values, but got {type(saved).__name__}")
+        settings = dict(saved)
+        version = settings.pop("format_version", FORMAT_VERSION)
+        if not _is_integer(version) or not 1 <= version <= FORMAT_VERSION:
+            raise ValueError(
+                f"format_version is {version!r}, but this release of engram-gate reads versions up to {FORMAT_VERSION}"
+            )
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [key for key in settings if key not in known]:
+            raise ValueError(f"unknown keys in the Engram config: {unknown}. Known keys: {', '.join(known)}")
+        if missing := [key for key in ("hidden_size", "vocab_size") if key not in settings]:
+            raise ValueError(f"missing keys in the Engram config: {missing}")
+        try:
+            return cls(**settings)
+        except TypeError as error:
+            raise ValueError(str(error)) from None
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "EngramConfig":
+        """Read JSON text, such as `Path("engram.json").read_bytes()`."""
+        if isinstance(text, str):
+            text = text.removeprefix("\ufeff")
+        try:
+            return cls.from_dict(json.loads(text, object_pairs_hook=_without_repeated_keys))
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise ValueError(f"the Engram config is not valid JSON: {error}") from None
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+def _check_integer(key: str, value: Any, low: int, high: int) -> None:
+    if not _is_integer(value):
+        raise TypeError(f"{key} must be an int, but got {value!r}")
+    if not low <= value <= high:
+        raise ValueError(f"{key} must be from {low} to {high}, but got {value}")
+
+
+def _check_real(key: str, value: Any, *, may_be_zero: bool) -> None:
+    if not (isinstance(value, float) or _is_integer(value)):
+        raise TypeError(f"{key} must be a number, but got {value!r}")
+    if not math.isfinite(value) or value < 0 or (value == 0 and not may_be_zero):
+        raise ValueError(f"{key} must be finite and {'at least' if may_be_zero else 'above'} 0, but got {value}")
+
+
+def _checked_layer_ids(layer_ids: Any) -> tuple[int, ...]:
+    if not isinstance(layer_ids, (tuple, list, range)) or not all(map(_is_integer, layer_ids)):
+        raise TypeError(f"layer_ids must be a tuple or list of ints, but got {layer_ids!r}")
+    if not layer_ids or min(layer_ids) < 0 or len(set(layer_ids)) < len(layer_ids):
+        raise ValueError(f"layer_ids must be one or more different ids, counted from 0, but got {layer_ids!r}")
+    return tuple(layer_ids)
+
+
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if repeated := sorted({key for key in keys if keys.count(key) > 1}):
+        raise ValueError(f"repeated keys in the Engram config: {repeated}")
+    return dict(pairs)

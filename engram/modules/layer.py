@@ -1,0 +1,231 @@
+"""`Engram`: from token ids to the residual stream."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from engram.config import EngramConfig
+from engram.functional import validation
+from engram.functional.hash import NO_TOKEN, checked_tokens, number_segments
+from engram.modules.conv import ShortConv
+from engram.modules.gate import EngramGate
+from engram.modules.hasher import NgramHasher
+from engram.modules.projection import KeyValueProjection
+from engram.modules.state import EngramState
+from engram.modules.table import Table
+
+
+class _Tokens(NamedTuple):
+    ids: Tensor  # [B, max_ngram - 1 + S]: the history, then this call's; `NO_TOKEN` where masked
+    mask: Tensor | None  # [B, S], bool
+    segment: Tensor | None  # [B, S]; the history is in segment 0
+
+
+class Engram(nn.Module):
+    """One layer of n-gram memory: hash, table, projection, gate and short convolution.
+
+    Args:
+        config: shared by all the model's Engram layers.
+        layer_id: which of `config.layer_ids` this is.
+        token_map: `[vocab_size]`, from `compress_vocabulary`. Without it, ids are hashed as they are.
+        residual: False returns only what would be added to the hidden states.
+
+    >>> layer = Engram(EngramConfig(hidden_size=64, vocab_size=256, rows_per_head=1000), layer_id=1)
+    >>> layer(torch.randn(2, 10, 64), torch.randint(256, (2, 10))).shape
+    torch.Size([2, 10, 64])
+    """
+
+    def __init__(
+        self,
+        config: EngramConfig,
+        layer_id: int,
+        *,
+        token_map: Tensor | Sequence[int] | None = None,
+        residual: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(config, EngramConfig):
+            raise TypeError(f"config must be an EngramConfig, but got {type(config).__name__}")
+        if not isinstance(layer_id, int) or layer_id not in config.layer_ids:
+            raise ValueError(f"layer_id must be one of the config's layer_ids {config.layer_ids}, but got {layer_id!r}")
+        validation.check_flags(residual=residual)
+        self.config = config
+        self.layer_id = layer_id
+        self.residual = residual
+        self.hasher = NgramHasher(config, layer_id, token_map, device)
+        rows = self.hasher.rows + -self.hasher.rows % config.rows_multiple
+        self.table = Table(rows, config.head_dim, sparse=config.sparse, device=device, dtype=dtype)
+        self.projection = KeyValueProjection(config, device, dtype)
+        self.gate = EngramGate(
+            config.hidden_size,
+            config.hc_mult,
+            eps=config.eps,
+            clamp_value=config.clamp_value,
+            residual=residual and not config.conv_kernel_size,  # otherwise the convolution adds it
+            zero_centered=config.zero_centered,
+            device=device,
+            dtype=dtype,
+        )
+        self.conv = ShortConv(config, device, dtype) if config.conv_kernel_size else None
+
+    def reset_parameters(self) -> None:
+        for part in (self.hasher, self.table, self.projection, self.gate, self.conv):
+            if part is not None:
+                part.reset_parameters()
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        input_ids: Tensor,
+        *,
+        token_mask: Tensor | None = None,
+        seq_idx: Tensor | None = None,
+        state: EngramState | None = None,
+        return_gate: bool = False,
+    ) -> Any:
+        """Add the memory to `hidden_states`, `[B, S, H, D]` or `[B, S, H·D]`. The result has their shape and dtype.
+
+        Args:
+            input_ids: `[B, S]`.
+            token_mask: `[B, S]`, bool or 0/1. A token with False reads no memory, and cuts the n-grams after it.
+            seq_idx: `[B, S]`, for packed sequences. Nothing looks back across a change in it.
+            state: from `new_state`. The tokens continue the state's sequences, and the state advances.
+            return_gate: also return the gate values, `[B, S, H]`, detached.
+        """
+        try:
+            tokens = self._read_tokens(input_ids, token_mask, seq_idx, state)
+            self._check_hidden_states(hidden_states, input_ids)
+        except (TypeError, ValueError):
+            self.table.abandon_lookup()
+            raise
+        if state is not None:
+            _refuse_recomputation()
+
+        memory = self.table(self.hasher(tokens.ids, tokens.segment)).flatten(2)
+        kv = self.projection(memory.to(self.projection.weight.dtype))
+        x = hidden_states
+        if x.ndim == 3:
+            x = x.unflatten(2, (self.config.hc_mult, self.config.hidden_size))
+        result = self.gate(x, kv, tokens.mask, return_gate=return_gate)
+        out, gate = result if return_gate else (result, None)
+
+        gated = None
+        if self.conv is not None:
+            gated = out if state is None or state.gated is None else torch.cat([state.gated.to(out.dtype), out], dim=1)
+            past = 0 if state is None else self.conv.reach
+            segment = None if tokens.segment is None else F.pad(tokens.segment, (past, 0))
+            out = self.conv(gated, x if self.residual else None, segment, past)
+        if state is not None and input_ids.shape[1] > 0:
+            state._advance(tokens.ids, gated, seq_idx, tokens.segment)
+
+        if hidden_states.ndim == 3:
+            out = out.flatten(2)
+        return out if gate is None else (out, gate)
+
+    def hash(
+        self,
+        input_ids: Tensor,
+        *,
+        token_mask: Tensor | None = None,
+        seq_idx: Tensor | None = None,
+        state: EngramState | None = None,
+    ) -> Tensor:
+        """The table rows that a call with these arguments reads: int64 `[B, S, heads]`. The state doesn't advance."""
+        tokens = self._read_tokens(input_ids, token_mask, seq_idx, state)
+        return self.hasher(tokens.ids, tokens.segment)
+
+    def prefetch(
+        self,
+        input_ids: Tensor,
+        *,
+        token_mask: Tensor | None = None,
+        seq_idx: Tensor | None = None,
+        state: EngramState | None = None,
+    ) -> None:
+        """Let an offloaded table fetch, in the background, the rows that a call with these arguments will read."""
+        self.table.prefetch(self.hash(input_ids, token_mask=token_mask, seq_idx=seq_idx, state=state))
+
+    def new_state(self, batch_size: int) -> EngramState:
+        """The state of `batch_size` sequences that have not started."""
+        validation.check_count("batch_size", batch_size, sys.maxsize, least=0)
+        device, shape = self.hasher.primes.device, self._gated_shape(batch_size)
+        gated = None if shape is None else torch.zeros(shape, dtype=self.projection.weight.dtype, device=device)
+        return EngramState(torch.full((batch_size, self.config.max_ngram - 1), NO_TOKEN, device=device), gated)
+
+    def extra_repr(self) -> str:
+        return f"layer_id={self.layer_id}, residual={self.residual}"
+
+    def _gated_shape(self, batch_size: int) -> tuple[int, ...] | None:
+        if self.conv is None:
+            return None
+        return batch_size, self.conv.reach, self.config.hc_mult, self.config.hidden_size
+
+    def _read_tokens(
+        self, input_ids: Tensor, token_mask: Tensor | None, seq_idx: Tensor | None, state: EngramState | None
+    ) -> _Tokens:
+        device = self.hasher.primes.device
+        _check_integers("input_ids", input_ids, device)
+        if input_ids.ndim != 2:
+            raise ValueError(f"input_ids must have the shape [batch, tokens], but got {list(input_ids.shape)}")
+        if token_mask is not None:
+            validation.check_tensor("token_mask", token_mask, device)
+            validation.check_shape("token_mask", token_mask, input_ids.shape)
+        if state is not None:
+            self._check_state(state, input_ids.shape[0])
+        segment = None
+        if seq_idx is not None:
+            _check_integers("seq_idx", seq_idx, device)
+            validation.check_shape("seq_idx", seq_idx, input_ids.shape)
+            segment = number_segments(seq_idx.long(), None if state is None else state.seq_idx)
+
+        ids = checked_tokens(input_ids, token_mask, self.config.vocab_size)
+        mask = None if token_mask is None else token_mask.bool()
+        if state is None:
+            return _Tokens(F.pad(ids, (self.config.max_ngram - 1, 0), value=NO_TOKEN), mask, segment)
+        return _Tokens(torch.cat([state.tokens, ids], dim=1), mask, segment)
+
+    def _check_hidden_states(self, hidden_states: Tensor, input_ids: Tensor) -> None:
+        tokens, streams, width = input_ids.shape, self.config.hc_mult, self.config.hidden_size
+        validation.check_floats("hidden_states", hidden_states, input_ids.device)
+        validation.check_shape("hidden_states", hidden_states, (*tokens, streams, width), (*tokens, streams * width))
+
+    def _check_state(self, state: EngramState, batch_size: int) -> None:
+        if not isinstance(state, EngramState):
+            raise TypeError(f"state must come from this layer's new_state(), but got {type(state).__name__}")
+        if state.batch_size != batch_size:
+            raise ValueError(f"state holds {state.batch_size} sequences, but input_ids has {batch_size}")
+        gated_shape = None if state.gated is None else tuple(state.gated.shape)
+        if state.tokens.shape[1] != self.config.max_ngram - 1 or gated_shape != self._gated_shape(batch_size):
+            raise ValueError(
+                "state must come from this layer's new_state(), but got one of a layer with another config"
+            )
+        validation.check_tensor("state", state.tokens, self.hasher.primes.device)
+
+
+def _check_integers(name: str, tensor: Tensor, device: torch.device) -> None:
+    validation.check_tensor(name, tensor, device)
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool:
+        raise TypeError(f"{name} must hold integers, but got {tensor.dtype}")
+
+
+def resident_table(layer: Engram) -> Table:
+    """The layer's table, for a function that is about to move it elsewhere."""
+    if not isinstance(layer, Engram):
+        raise TypeError(f"layer must be an Engram, but got {type(layer).__name__}")
+    if type(layer.table) is not Table or hasattr(layer.table.weight, "device_mesh"):
+        raise ValueError("layer must have an ordinary table, but got one that is already sharded or offloaded")
+    return layer.table
+
+
+def _refuse_recomputation() -> None:
+    if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+        raise RuntimeError(
+            "state can't be passed into activation checkpointing: the recomputation would start from the state that "
+            "the first pass left. Create or copy the state inside the checkpointed function."
+        )

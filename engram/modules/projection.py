@@ -1,0 +1,36 @@
+"""The one matrix product that turns table rows into the gate's keys and value."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engram.config import EngramConfig
+
+
+class KeyValueProjection(nn.Linear):
+    """`[*, heads·head_dim]` to `[*, (H+1)·D]`: the keys, then the value."""
+
+    def __init__(self, config: EngramConfig, device: Any = None, dtype: Any = None) -> None:
+        self.value_start = config.hc_mult * config.hidden_size
+        self.zero_init = config.zero_init
+        width = self.value_start + config.hidden_size
+        super().__init__(config.heads * config.head_dim, width, config.bias, device, dtype)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.zero_init:
+            # The value only: keys that start at zero are inside the gate's clamp, and never learn.
+            for parameter in self.parameters():
+                _zero_from_row(parameter, self.value_start)
+
+
+@torch.no_grad()
+def _zero_from_row(parameter: Tensor, start: int) -> None:
+    """`parameter[start:] = 0`, also under FSDP2, where that slice would be a gathered copy."""
+    keep = torch.arange(len(parameter), device=parameter.device) < start
+    if hasattr(parameter, "device_mesh"):
+        from torch.distributed.tensor import DTensor
+
+        keep = DTensor.from_local(keep, parameter.device_mesh)
+    parameter.copy_(torch.where(keep.view(-1, *[1] * (parameter.ndim - 1)), parameter, 0))

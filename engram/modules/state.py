@@ -1,0 +1,63 @@
+"""What a layer remembers between the calls that decode one batch."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engram.functional.hash import NO_TOKEN
+
+
+# Not a dataclass: FSDP2 passes on copies of those, and the caller's state would never advance.
+class EngramState:
+    """The last few tokens of each sequence, made by `Engram.new_state`.
+
+    Its tensors are replaced and never written, so `copy.copy(state)` is a snapshot to go back to.
+    """
+
+    def __init__(self, tokens: Tensor, gated: Tensor | None) -> None:
+        self.tokens = tokens  # [B, max_ngram - 1], before the vocabulary map
+        self.gated = gated  # [B, reach, H, D], the convolution's input; None without one
+        self.seq_idx: Tensor | None = None  # [B, 1], the last one given
+
+    @property
+    def batch_size(self) -> int:
+        return self.tokens.shape[0]
+
+    def reorder(self, indices: Tensor | Sequence[int]) -> None:
+        """Let sequence `i` continue what was sequence `indices[i]`. Sequences may be repeated or dropped."""
+        index = torch.as_tensor(indices, device=self.tokens.device)
+        if index.ndim != 1 or index.dtype not in (torch.int32, torch.int64):
+            raise ValueError(
+                f"indices must be one axis of int32 or int64, but got {list(index.shape)} of {index.dtype}"
+            )
+        if index.device.type == "cpu" and ((index < 0) | (index >= self.batch_size)).any():
+            raise ValueError(f"indices must be from 0 to {self.batch_size - 1}, but got {index.tolist()}")
+        self._replace_tensors(lambda tensor: tensor.index_select(0, index))
+
+    def detach(self) -> None:
+        """Stop gradients here. Otherwise they flow back into earlier calls, as they would in one long call."""
+        self._replace_tensors(Tensor.detach)
+
+    def _replace_tensors(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.tokens = change(self.tokens)
+        self.gated = None if self.gated is None else change(self.gated)
+        self.seq_idx = None if self.seq_idx is None else change(self.seq_idx)
+
+    def _advance(self, tokens: Tensor, gated: Tensor | None, seq_idx: Tensor | None, segment: Tensor | None) -> None:
+        """Keep the ends of `tokens` and `gated`, which hold this state's history and then the new tokens."""
+        self.tokens = _last(tokens, self.tokens.shape[1], segment, NO_TOKEN)
+        if self.gated is not None and gated is not None:
+            self.gated = _last(gated, self.gated.shape[1], segment, 0)
+        if seq_idx is not None:
+            self.seq_idx = seq_idx[:, -1:].to(torch.int64, copy=True)
+
+
+def _last(values: Tensor, count: int, segment: Tensor | None, blank: int) -> Tensor:
+    """A copy of the last `count` tokens, blank before the last boundary, so that the history is all one segment."""
+    last = values[:, values.shape[1] - count :]
+    if segment is None:
+        return last.clone(memory_format=torch.contiguous_format)
+    current = F.pad(segment, (count, 0))[:, segment.shape[1] :] == segment[:, -1:]
+    return torch.where(current.view(*current.shape, *[1] * (values.ndim - 2)), last, blank)
