@@ -63,7 +63,7 @@ def engram_gate_bwd(
     """The backward step, from the statistics of `engram_gate_fwd`. Not differentiable.
 
     Returns:
-        `grad_x` and `grad_kv`, shaped and typed like their inputs, and `grad_w_partial`, `[num_partials, H, D]` in fp32.
+        `grad_x` and `grad_kv`, shaped and typed like their inputs, and `grad_w_partial`, fp32 `[partials, H, D]`.
     """
     validation.check_flags(residual=residual)
     keys, value = split_kv(kv)

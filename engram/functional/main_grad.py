@@ -17,6 +17,7 @@ def deliver(weight: Any, grad: Tensor) -> Tensor:
         return grad
     weight.main_grad.add_(grad)
     weight.grad_added_to_main_grad = True
+    weight.zero_out_wgrad = True  # or the hook would now drop what reaches `.grad` by other paths, such as a penalty
     return torch.zeros_like(weight)  # Megatron's hook insists on a `.grad`
 
 
@@ -25,6 +26,6 @@ def _accumulates(weight: Tensor) -> bool:
     if not (weight.is_leaf and weight.requires_grad):
         return False
     try:
-        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)
     except RuntimeError:  # how the engine says that `torch.autograd.grad` is capturing this leaf
         return False

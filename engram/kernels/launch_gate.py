@@ -60,7 +60,7 @@ def forward(
         weight_dtype = weight.dtype
     kernel = find(_forward_spec(hidden_size, hc_mult, x.dtype, kv.dtype, residual, weight_dtype), x.device)
     options = mask is not None, save, workers, eps, clamp, zero_centered
-    pending = [(rank, with_dense_rows(x), with_dense_rows(kv), _dense(value), _flags(mask), out, *stats)]
+    pending: list[Any] = [(rank, with_dense_rows(x), with_dense_rows(kv), _dense(value), _flags(mask), out, *stats)]
     while pending:
         rank, x, kv, value, mask, *outputs = operands = pending.pop()
         strides = x.stride(), kv.stride(), None if value is None else value.stride(), outputs[0].stride()
@@ -128,8 +128,8 @@ def backward(
     weight = weight.to(real).contiguous()
     options = mask is not None, tuple(wanted), workers, clamp
     inputs = with_dense_rows(grad_out), with_dense_rows(x), with_dense_rows(kv), _dense(value), _flags(mask)
-    pending = [(token_rank(kv, value, hidden_size), *inputs, *(each.contiguous() for each in stats), *grads)]
-    piece = partial
+    pending: list[Any] = [(token_rank(kv, value, hidden_size), *inputs, *(each.contiguous() for each in stats), *grads)]
+    piece: Any = partial
     while pending:
         rank, grad_out, x, kv, value, mask, *stats, grad_x, grad_kv, grad_value = operands = pending.pop()
         strides = grad_out.stride(), x.stride(), kv.stride(), None if value is None else value.stride()

@@ -13,7 +13,7 @@ _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
 def advise_huge_pages(tensor: Tensor) -> Tensor:
-    """Ask Linux to back a fresh CPU tensor with huge pages: faulting it in 4 KB at a time costs more than the kernel."""
+    """Ask Linux to back a fresh CPU tensor with huge pages: 4 KB page faults cost more than the kernel."""
     if tensor.nbytes >= 2 * _HUGE_PAGE and _madvise is not None and tensor.is_cpu:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)

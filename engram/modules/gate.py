@@ -112,7 +112,7 @@ class EngramGate(nn.Module):
         return (out, gate) if return_gate else out
 
     def freeze(self) -> "EngramGate":
-        """Prepare for serving: multiply the weights once, and stop their gradients. Call it again after changing them."""
+        """Prepare for serving: multiply the weights once, and stop their gradients. Repeat it after changing them."""
         weights = self.weight_hidden, self.weight_embed
         if any(hasattr(weight, "device_mesh") for weight in weights):
             raise TypeError("freeze() needs whole weights, but got DTensors. Load the full state_dict into a new gate.")
