@@ -1,0 +1,75 @@
+"""A spec's kernels as one cached binary, with what a launch must know about each."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Protocol
+
+from engram.kernels import cache
+from engram.kernels.backend import KernelUnavailableError
+from engram.kernels.contracts import Spec
+from engram.kernels.cuda.signatures import Variant, signature_of
+
+SOURCE, BINARY, _MANIFEST = "kernels.cu", "kernels.cubin", "kernels.json"
+
+# The most shared memory that a block may ask for, in KiB. Every other GPU from sm_80 on allows at least 99.
+_SHARED_KIB = {"sm_80": 163, "sm_87": 163, "sm_90a": 227, "sm_100a": 227, "sm_103": 227, "sm_110": 227}
+
+
+class Compiler(Protocol):
+    name: str
+
+    @property
+    def version(self) -> str | None:
+        """None where the compiler is absent."""
+
+    def compile(self, source: Path, binary: Path, target: str) -> None: ...
+
+
+def target_for(major: int, minor: int) -> str:
+    if major < 8:
+        raise KernelUnavailableError(
+            f"the kernels need compute capability 8.0, and this GPU has {major}.{minor}. Use an Ampere or later GPU."
+        )
+    return f"sm_{major}{minor}" + ("a" if (major, minor) in ((9, 0), (10, 0)) else "")
+
+
+def shared_limit(target: str) -> int:
+    return _SHARED_KIB.get(target, 99) << 10
+
+
+def generate(spec: Spec, target: str) -> tuple[str, list[Variant]]:
+    """The source of all of a spec's variants."""
+    return _generate(spec, shared_limit(target))
+
+
+@functools.lru_cache(maxsize=8)
+def _generate(spec: Spec, shared_limit: int) -> tuple[str, list[Variant]]:
+    planner = signature_of(spec).planner
+    plan = planner(spec, shared_limit) if planner else None
+    try:
+        from engram.kernels.cuda.lowering import lower
+
+        lowered = [lower(spec, plan, aligned=False)]
+        if plan and plan.width % plan.lanes == 0:
+            lowered.append(lower(spec, plan, aligned=True))
+    except Exception as error:
+        raise KernelUnavailableError(f"TileLang failed to lower {spec} ({error!r}). Reinstall tilelang.") from error
+    return "".join(source for source, _ in lowered), [variant for _, variant in lowered]
+
+
+def fetch(spec: Spec, target: str, compiler: Compiler) -> Path:
+    """The folder that holds `SOURCE` and `BINARY`."""
+
+    def build(folder: Path) -> None:
+        source, variants = generate(spec, target)
+        (folder / SOURCE).write_text(source)
+        (folder / _MANIFEST).write_text(json.dumps(variants))
+        compiler.compile(folder / SOURCE, folder / BINARY, target)
+
+    name = f"{target}-{signature_of(spec).name}"
+    return cache.fetch("cuda", name, f"{spec} {target} {compiler.name}", compiler.version, build)
+
+
+def variants(entry: Path) -> list[Variant]:
+    return [Variant(*fields) for fields in json.loads((entry / _MANIFEST).read_text())]
