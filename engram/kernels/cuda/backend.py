@@ -11,7 +11,7 @@ import torch
 from engram.kernels.backend import Backend, Build, Kernel, KernelUnavailableError
 from engram.kernels.contracts import Spec
 from engram.kernels.cuda import binaries, nvcc
-from engram.kernels.cuda.driver import DriverError, Function, Gpu, open_driver
+from engram.kernels.cuda.driver import DriverError, Function, Gpu, Module, open_driver
 from engram.kernels.cuda.plan import VECTOR_BYTES
 from engram.kernels.cuda.signatures import Signature, Variant, signature_of
 
@@ -34,6 +34,9 @@ class CudaBackend:
         # As Inductor does: `torch.cuda.current_stream` builds an object, which takes longer than the launch.
         return torch._C._cuda_getCurrentRawStream(index)
 
+    def read_cubin(self, entry: Path) -> bytes:
+        return (entry / binaries.BINARY).read_bytes()
+
     def count_cores(self, device: torch.device) -> int:
         return self._gpu(self.device_index(device)).cores
 
@@ -46,7 +49,8 @@ class CudaBackend:
         gpu = self._gpu(index)
         entry = binaries.fetch(spec, binaries.target_for(gpu.major, gpu.minor), self.compiler)
         try:
-            return _Launcher(signature_of(spec), gpu, entry, lambda: self.current_stream(index))
+            module = Module(gpu, self.read_cubin(entry))
+            return _Launcher(signature_of(spec), module, binaries.variants(entry), lambda: self.current_stream(index))
         except DriverError as error:
             raise KernelUnavailableError(
                 f"the driver refused the kernel in {entry} ({error}). "
@@ -81,18 +85,16 @@ class CudaBackend:
 class _Launcher:
     """Picks the variant that a call's alignment allows, and passes it the arguments in its own order."""
 
-    def __init__(self, signature: Signature, gpu: Gpu, entry: Path, current_stream: Callable[[], int]) -> None:
+    def __init__(self, signature: Signature, module: Module, variants: list[Variant], current_stream: Callable[[], int]) -> None:
         names = [*signature.tensors, *signature.scalars]
         formats = dict.fromkeys(signature.tensors, "Q")
         formats |= {name: "f" if kind is float else "q" for name, kind in signature.scalars.items()}
-        module = gpu.load_module((entry / binaries.BINARY).read_bytes())
 
         def prepare(variant: Variant) -> tuple[Function, Callable[[list[Any]], Any]]:
             layout = "".join(formats[name] for name in variant.parameters)
-            function = Function(gpu, module, variant.name, layout, variant.threads, variant.shared_bytes)
+            function = Function(module, variant.name, layout, variant.threads, variant.shared_bytes)
             return function, operator.itemgetter(*map(names.index, variant.parameters))
 
-        variants = binaries.variants(entry)
         self._general, self._fastest = prepare(variants[0]), prepare(variants[-1])
         self._stride_multiple = variants[-1].stride_multiple
         self._addresses = [names.index(name) for name in signature.tensors if name not in _READ_ONE_AT_A_TIME]

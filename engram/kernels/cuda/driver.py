@@ -71,12 +71,6 @@ class Gpu:
         self.call("cuStreamIsCapturing", stream, byref(status))
         return status.value != CU_STREAM_CAPTURE_STATUS_NONE
 
-    def load_module(self, cubin: bytes) -> c_void_p:
-        """The module stays loaded for good, since a captured graph may outlive any object of ours."""
-        module = c_void_p()
-        self.call("cuModuleLoadData", byref(module), cubin)
-        return module
-
     def _attribute(self, attribute: int) -> int:
         value = c_int()
         self._check(self._driver.cuDeviceGetAttribute(byref(value), attribute, self._handle))
@@ -89,14 +83,23 @@ class Gpu:
             raise DriverError(f"CUDA driver error {result}: {(text.value or b'unknown').decode()}")
 
 
+class Module:
+    """A loaded cubin. It stays loaded for good, since a captured graph may outlive any object of ours."""
+
+    def __init__(self, gpu: Gpu, cubin: bytes) -> None:
+        self.gpu = gpu
+        self.handle = c_void_p()
+        gpu.call("cuModuleLoadData", byref(self.handle), cubin)
+
+
 class Function:
     """A kernel of a loaded module. `formats` has a `struct` character for each of its parameters."""
 
-    def __init__(self, gpu: Gpu, module: c_void_p, name: str, formats: str, threads: int, shared_bytes: int) -> None:
-        self._gpu = gpu
+    def __init__(self, module: Module, name: str, formats: str, threads: int, shared_bytes: int) -> None:
+        self._gpu = gpu = module.gpu
         self._handle = c_void_p()
         self._shape = (1, 1, threads, 1, 1, shared_bytes)
-        gpu.call("cuModuleGetFunction", byref(self._handle), module, name.encode())
+        gpu.call("cuModuleGetFunction", byref(self._handle), module.handle, name.encode())
         gpu.call("cuFuncSetAttribute", self._handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
         # The driver takes a pointer to each argument, and has copied them all when it returns.
         self._slots = (ctypes.c_int64 * len(formats))()

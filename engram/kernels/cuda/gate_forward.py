@@ -9,7 +9,7 @@ from engram.kernels.contracts import GateForwardSpec
 from engram.kernels.cuda.gate_schedule import Step, is_kept, schedule, step_at
 from engram.kernels.cuda.language import PRELUDE, fma, hold, macro, token_offset
 from engram.kernels.cuda.plan import Plan
-from engram.kernels.cuda.team import Buffer, Ring, RowSums, Team
+from engram.kernels.cuda.team import Buffer, Ring, RowSums, SharedRows, Team
 from engram.kernels.formulas import Expr
 
 
@@ -24,10 +24,12 @@ class _Forward:
     def __init__(self, spec: GateForwardSpec, team: Team, worker: Expr, args: Any) -> None:
         self.spec = spec
         self.team = team
+        self.worker = worker
         self.args = args
         self.x = Ring(team, args.x, team.plan.stages)
         self.k = Ring(team, args.keys, team.plan.stages)
         self.v = Ring(team, args.value, team.plan.value_slots(spec.hc_mult))
+        self.weight = SharedRows(team, spec.hc_mult) if team.plan.weight_in_shared else None
         self.sums = RowSums(team, count=3, slots=2 * spec.hc_mult)
         self.order = schedule(team, spec.hc_mult, worker, args.workers, args.tokens, split_tokens=not team.plan.tiled)
 
@@ -35,6 +37,9 @@ class _Forward:
     def run(self) -> None:
         for index in T.serial(1 - self.team.plan.stages, self.order.steps):
             self.team.advance(self.fetch, index, self.order.steps)
+            # While the first rows are on their way. Decoding reads only the stream that it needs, in `add_sums`.
+            if self.weight is not None and index == -1 and not self.order.split and self.worker < self.args.tokens:
+                self.share_weight()
             if index >= 0:
                 step = step_at(self.order, index)
                 keep = is_kept(self.args, step)
@@ -67,7 +72,11 @@ class _Forward:
         for vector in T.unroll(team.plan.vectors):
             column = team.column(step.chunk, vector)
             if team.has(column):
-                w = self.load_weight(step.stream * self.spec.hidden_size, column)
+                w = T.alloc_local(team.plan.lanes, "float32")
+                if self.weight is not None and not self.order.split:
+                    self.weight.read(step.stream, vector, w)
+                else:
+                    self.load_weight(step.stream, column, w)
                 x = self.x.read(index, vector)
                 k = self.k.read(index, vector)
                 for i in T.unroll(team.plan.lanes):
@@ -77,14 +86,25 @@ class _Forward:
         self.sums.add(step.sum_slot, step.chunk, terms)
 
     @macro
-    def load_weight(self, row: Expr, column: Expr) -> Buffer:
-        team = self.team
-        w = team.cast(team.load(self.args.weight, row, column))
-        if self.spec.weight_dtype is not None:
-            w_embed = team.cast(team.load(self.args.weight_embed, row, column))
-            for i in T.unroll(team.plan.lanes):
-                w[i] = (w[i] + self.args.shift) * (w_embed[i] + self.args.shift)
-        return w
+    def share_weight(self) -> None:
+        team, plan = self.team, self.team.plan
+        for turn in T.serial(-(-self.spec.hc_mult // plan.teams)):
+            stream = turn * plan.teams + team.index
+            for vector in T.unroll(plan.vectors):
+                column = team.column(0, vector)
+                if stream < self.spec.hc_mult and team.has(column):
+                    w = T.alloc_local(plan.lanes, "float32")
+                    self.load_weight(stream, column, w)
+                    self.weight.write(stream, vector, w)
+        T.sync_threads()
+
+    @macro
+    def load_weight(self, stream: Expr, column: Expr, w: Buffer) -> None:
+        team, args, row = self.team, self.args, stream * self.spec.hidden_size
+        first = team.cast(team.load(args.weight, row, column))
+        second = team.cast(team.load(args.weight_embed, row, column)) if self.spec.weight_dtype else None
+        for i in T.unroll(team.plan.lanes):
+            w[i] = first[i] if second is None else (first[i] + args.shift) * (second[i] + args.shift)
 
     @macro
     def write_gated(self, index: Expr, step: Step) -> None:

@@ -29,6 +29,7 @@ class Step:
 class Schedule:
     team: Team
     streams: int
+    split: Expr  # whether a team takes one row at most
     first_token: Expr
     first_stream: Expr
     token_stride: Expr
@@ -45,7 +46,7 @@ def schedule(team: Team, streams: int, worker: Expr, workers: Expr, tokens: Expr
     first_stream = hold(T.cast(T.truncmod(place, streams), "int32") if split else 0)
     turns = hold(T.truncdiv(tokens - first_token + teams - 1, teams))
     steps = hold(turns if split else turns * (streams * team.plan.sweeps))
-    return Schedule(team, streams, first_token, first_stream, teams, steps)
+    return Schedule(team, streams, split, first_token, first_stream, teams, steps)
 
 
 @macro

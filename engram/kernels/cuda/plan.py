@@ -33,6 +33,7 @@ class Plan:
     team_threads: int
     teams: int = 1
     stages: int = 1  # steps whose loads are in flight or in use
+    weight_in_shared: bool = False
     grad_weight_in_registers: bool = False
 
     @property
@@ -79,6 +80,14 @@ def gate_forward(spec: GateForwardSpec, shared_limit: int) -> Plan:
     def shared(plan: Plan) -> int:
         return plan.shared_bytes(plan.stages * (x + kv) + plan.value_slots(spec.hc_mult) * kv, 6 * spec.hc_mult)
 
+    def shared_with_weight(plan: Plan) -> int:
+        return shared(plan) + 4 * spec.hc_mult * plan.chunk_width
+
+    # Two fp32 weights are more bytes than a row's activations, and overflow L1. Their product is best kept on chip.
+    search = _Search(spec.hidden_size, max(x, kv), shared_with_weight, shared_limit, uses_l1=False)
+    plan = search.whole_rows(registers=0)
+    if plan and plan.stages > 1:
+        return replace(plan, weight_in_shared=True)
     search = _Search(spec.hidden_size, max(x, kv), shared, shared_limit)
     return search.whole_rows(registers=0) or search.tiles(registers=0)
 
@@ -128,6 +137,7 @@ class _Search:
     itemsize: int
     shared: Callable[[Plan], int]
     shared_limit: int
+    uses_l1: bool = True
 
     def whole_rows(self, registers: int, max_teams: int = _MAX_TEAMS) -> Plan | None:
         """The plan with the most rows under way, then the most threads to hide latency. None if no row fits."""
@@ -162,4 +172,4 @@ class _Search:
 
     @property
     def _comfortable(self) -> int:
-        return min(self.shared_limit, _COMFORTABLE_SHARED)
+        return min(self.shared_limit, _COMFORTABLE_SHARED) if self.uses_l1 else self.shared_limit

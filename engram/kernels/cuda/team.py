@@ -177,6 +177,30 @@ class Ring:
         return ((slot * plan.vectors + vector) * plan.threads + self.team.thread) * plan.lanes
 
 
+class SharedRows:
+    """Rows of fp32 that all teams of a block read. A thread's vector is cut into fours, to avoid bank conflicts."""
+
+    def __init__(self, team: Team, rows: int) -> None:
+        self.team = team
+        self.buffer = T.alloc_shared(rows * team.plan.chunk_width, "float32")
+
+    @macro
+    def write(self, row: Expr, vector: Expr, source: Buffer) -> None:
+        for four in T.unroll(self.team.plan.lanes // 4):
+            for i in T.vectorized(4):
+                self.buffer[self._start(row, vector, four) + i] = source[4 * four + i]
+
+    @macro
+    def read(self, row: Expr, vector: Expr, target: Buffer) -> None:
+        for four in T.unroll(self.team.plan.lanes // 4):
+            for i in T.vectorized(4):
+                target[4 * four + i] = self.buffer[self._start(row, vector, four) + i]
+
+    def _start(self, row: Expr, vector: Expr, four: Expr) -> Expr:
+        plan = self.team.plan
+        return ((row * plan.vectors + vector) * plan.lanes + 4 * four) * plan.team_threads + 4 * self.team.rank
+
+
 class RowSums:
     """Sums over a row, `count` at a time. A slot may be used again once a barrier follows its last `total`."""
 

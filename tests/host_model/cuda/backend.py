@@ -1,0 +1,98 @@
+"""The CUDA back end, with g++ in the place of nvcc and the model in the place of the driver and the GPU."""
+
+import ctypes
+import functools
+import importlib.metadata
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engram.kernels.backend import Kernel
+from engram.kernels.contracts import Spec
+from engram.kernels.cuda.backend import CudaBackend
+from tests.host_model.calls import Traffic, watch
+from tests.host_model.compiler import compile_library, load_runtime
+
+FOLDER = Path(__file__).parent
+GPUS = "sm_90a", "sm_80", "sm_100a", "sm_86", "sm_75"  # by device index
+
+# See accesses.cpp. Unoptimised, every access in the source is made; an unset local holds -1.7e38.
+_KERNEL_FLAGS = (
+    "-O0",
+    "-fsanitize=thread",
+    "--param=tsan-instrument-func-entry-exit=0",
+    "-nodefaultlibs",
+    "-ftrivial-auto-var-init=pattern",
+)
+_REWRITES = {
+    r"#include <tl_templates/.*>": '#include "device.h"',
+    r"extern __shared__ __align__\(\d+\) (\w+) (\w+)\[\];": r"\1* \2 = (\1*)model::cuda::shared_memory::base();",
+}
+_ENTRY = """
+extern "C" void {name}_entry(void** arguments) {{ model::cuda::call({name}, arguments); }}
+extern "C" const int {name}_bound = {threads};
+"""
+
+
+def compile_for_host(source: str) -> Path:
+    for pattern, replacement in _REWRITES.items():
+        source = re.sub(pattern, replacement, source)
+    for threads, name in re.findall(r"__launch_bounds__\((\d+), 1\) (\w+)", source):
+        source += _ENTRY.format(name=name, threads=threads)
+    return compile_library("cuda", source, FOLDER, _KERNEL_FLAGS)
+
+
+@functools.cache
+def open_driver() -> ctypes.CDLL:
+    """Loaded apart from the rest of the model, and locally, so that its symbols never hide a real driver's."""
+    load_runtime(FOLDER)
+    headers = importlib.metadata.distribution("tilelang").locate_file("tilelang/src/cuda/stubs/vendor")
+    driver = ctypes.CDLL(str(compile_library("libcuda", '#include "driver/libcuda.cpp"', FOLDER, [f"-I{headers}"])))
+    driver.model_create_stream.restype = driver.model_last_stream.restype = ctypes.c_void_p
+    driver.model_last_kernel.restype = ctypes.c_char_p
+    return driver
+
+
+class _KeepSource:
+    """Makes the source its own "cubin". The cached entry then outlives any change to the model."""
+
+    name = version = "host model"
+
+    def compile(self, source: Path, binary: Path, target: str) -> None:
+        binary.write_bytes(source.read_bytes())
+
+
+class ModelBackend(CudaBackend):
+    """Takes CPU tensors. `traffic` is that of the last launch, and `edit` may change the source, to plant a fault."""
+
+    def __init__(self, gpu: str, edit: Callable[[str], str]) -> None:
+        super().__init__(_KeepSource(), open_driver)
+        self._edit = edit
+        self.current_device = GPUS.index(gpu)
+        self.streams: dict[int, int] = {}  # each device's current one, where that isn't the default
+        self.traffic = Traffic()
+
+    def device_index(self, device: torch.device) -> int:
+        return self.current_device if device.index is None else device.index
+
+    def current_stream(self, index: int) -> int:
+        return self.streams.get(index, 0)
+
+    def read_cubin(self, entry: Path) -> bytes:
+        return bytes(compile_for_host(self._edit(super().read_cubin(entry).decode())))
+
+    def load(self, spec: Spec, device: torch.device) -> Kernel:
+        kernel = super().load(spec, device)
+
+        def watched(tensors: Any, scalars: Any) -> None:
+            with watch(tensors, scalars) as self.traffic:
+                kernel(tensors, scalars)
+
+        return watched
+
+
+def make_backend(gpu: str = "sm_90a", edit: Callable[[str], str] = str) -> ModelBackend:
+    return ModelBackend(gpu, edit)

@@ -1,0 +1,99 @@
+// What the generated source uses of CUDA and of TileLang's templates. Anything else fails to compile.
+#pragma once
+#include <stdint.h>
+
+#include "accesses.h"
+#include "errors.h"
+#include "half_floats.h"
+#include "shared_memory.h"
+#include "threads.h"
+
+#define __global__
+#define __launch_bounds__(threads, blocks)
+#define threadIdx (model::cuda::Index{unsigned(model::cuda::thread_index())})
+#define blockIdx (model::cuda::Index{unsigned(model::cuda::block_index())})
+
+// For the model's own code, whose accesses are not the kernel's.
+#define UNCHECKED __attribute__((no_sanitize("thread"))) inline
+
+namespace model::cuda {
+
+struct Index {
+  unsigned x;
+};
+
+template <size_t... positions>
+struct Positions {};
+
+// Reads the arguments as the driver does: each by the type that the kernel declares.
+template <class... Parameters, size_t... positions>
+UNCHECKED void call(void (*kernel)(Parameters...), void** arguments, Positions<positions...>) {
+  kernel(*static_cast<Parameters*>(arguments[positions])...);
+}
+
+template <class... Parameters>
+void call(void (*kernel)(Parameters...), void** arguments) {
+  call(kernel, arguments, Positions<__integer_pack(sizeof...(Parameters))...>{});
+}
+
+}  // namespace model::cuda
+
+using uchar = unsigned char;
+using uint = unsigned;
+using bfloat16_t = model::BFloat16;
+using half_t = model::Float16;
+
+// The generated source moves these whole. The model checks each access against its size, not against `alignas`.
+struct uint1 { uint x; };
+struct uint2 { uint x, y; };
+struct uint4 { uint x, y, z, w; };
+struct float2 { float x, y; };
+struct float4 { float x, y, z, w; };
+struct half2 { half_t x, y; };
+struct __nv_bfloat162 { bfloat16_t x, y; };
+
+UNCHECKED float2 __half22float2(half2 pair) { return {pair.x, pair.y}; }
+UNCHECKED half2 __float22half2_rn(float2 pair) { return {pair.x, pair.y}; }
+UNCHECKED __nv_bfloat162 __float22bfloat162_rn(float2 pair) { return {pair.x, pair.y}; }
+
+extern "C" {
+float fmaf(float, float, float) noexcept;
+float sqrtf(float) noexcept;
+float expf(float) noexcept;
+}
+#define __expf expf
+
+template <class Integer>
+Integer min(Integer a, Integer b) { return a < b ? a : b; }
+template <class Integer>
+Integer max(Integer a, Integer b) { return a < b ? b : a; }
+
+inline void __syncthreads() { model::cuda::barrier(0, model::cuda::block_size()); }
+
+inline float __shfl_xor_sync(uint mask, float value, int distance, int width) {
+  if (mask != ~0u || width != model::cuda::kWarp) model::fail("only shuffles of a whole warp are modelled");
+  return model::cuda::shuffle(value, (threadIdx.x ^ distance) % model::cuda::kWarp);
+}
+
+namespace tl {
+
+UNCHECKED float2 __tl_cvt_bf16x2_to_f32x2(__nv_bfloat162 pair) { return {pair.x, pair.y}; }
+
+// `rcp.approx.ftz`: exact here, but subnormal results are flushed as on the device.
+inline float fast_rcp(float x) { return __builtin_fabsf(x) > 0x1p126f ? 0 : 1 / x; }
+
+template <int bytes>
+void cp_async_gs(const void* to, const void* from) {
+  static_assert(bytes == 4 || bytes == 8 || bytes == 16);
+  model::cuda::copy_async(const_cast<void*>(to), from, bytes);
+}
+
+inline void cp_async_commit() { model::cuda::shared_memory::commit_copies(); }
+
+}  // namespace tl
+
+// The kernels' own prelude, which is PTX on the device.
+template <int pending>
+void wait_for_copies() { model::cuda::shared_memory::wait_for_copies(pending); }
+
+inline void team_barrier(int barrier, int threads) { model::cuda::barrier(barrier, threads); }
