@@ -1,6 +1,6 @@
 """The layer's norm, dilated causal convolution, SiLU and additions as one differentiable op."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,9 @@ from engram.functional import reference, routing, settings, validation
 from engram.functional.routing import Route
 from engram.functional.selection import find
 from engram.kernels import launch_conv
+from engram.kernels.backend import FindKernel
 from engram.kernels.contracts import compute_dtype
+from engram.kernels.replay import replayable
 
 MAX_KERNEL_SIZE = 8
 MAX_DILATION = 8
@@ -46,16 +48,26 @@ def short_conv(
     real = compute_dtype(u.dtype)
     # One weight per tap and channel. Autograd splits its gradient between the two factors.
     taps = conv_weight.flatten(1).t().unflatten(1, streams).contiguous() * (norm_weight.to(real) + int(zero_centered))
-    inputs = u, x, taps.to(real), segment, past, dilation, eps, settings.num_cores(u.device)
-    _check(*inputs)
+    inputs = _Inputs(u, x, taps.to(real), segment, past, dilation, eps, settings.num_cores(u.device))
     route = routing.choose(*inputs[:4])
-    if route is Route.REFERENCE:
-        return reference.conv_output(u, x, inputs[2], segment, reference.inverse_rms(u, eps, real), past, dilation).to(
-            u.dtype
-        )
+    if route is Route.EAGER:
+        return (_run_eagerly if routing.needs_grad(u, x, taps) else _run)(*inputs)[0]
+    _check(inputs)
     if route is Route.OP:
         return _forward_op(*inputs)[0]
-    return (_run_eagerly if routing.needs_grad(u, x, taps) else _run)(*inputs)[0]
+    rstd = reference.inverse_rms(u, eps, real)
+    return reference.conv_output(u, x, inputs.taps, segment, rstd, past, dilation).to(u.dtype)
+
+
+class _Inputs(NamedTuple):
+    u: Tensor
+    x: Tensor | None
+    taps: Tensor
+    segment: Tensor | None
+    past: int
+    dilation: int
+    eps: float
+    num_cores: int
 
 
 def _check_u(u: Tensor) -> None:
@@ -66,16 +78,8 @@ def _check_u(u: Tensor) -> None:
     validation.check_count("hidden_size", u.shape[3], validation.MAX_HIDDEN_SIZE)
 
 
-def _check(
-    u: Tensor,
-    x: Tensor | None,
-    taps: Tensor,
-    segment: Tensor | None,
-    past: int,
-    dilation: int,
-    eps: float,
-    num_cores: int,
-) -> None:
+def _check(inputs: _Inputs) -> None:
+    u, x, taps, segment, past, dilation, eps, num_cores = inputs
     _check_u(u)
     batch, total, *streams = u.shape
     validation.check_exactly("taps", taps, u.device, compute_dtype(u.dtype), (*taps.shape[:1], *streams))
@@ -93,8 +97,14 @@ def _check(
             raise TypeError(f"segment must hold integers, but got {segment.dtype}")
 
 
-def _run(*inputs: Any) -> tuple[Tensor, Tensor]:
+@replayable(tensor_count=4)
+def _launch_forward(find: FindKernel, *inputs: Any) -> tuple[Tensor, Tensor]:
+    _check(_Inputs(*inputs))
     return launch_conv.forward(find, *inputs)
+
+
+def _run(*inputs: Any) -> tuple[Tensor, ...]:
+    return _launch_forward(find, *inputs)
 
 
 @torch.library.custom_op(
@@ -103,14 +113,13 @@ def _run(*inputs: Any) -> tuple[Tensor, Tensor]:
     schema="(Tensor u, Tensor? x, Tensor taps, Tensor? segment, SymInt past, SymInt dilation, float eps, "
     "SymInt num_cores) -> (Tensor, Tensor)",
 )
-def _forward_op(*inputs: Any) -> tuple[Tensor, Tensor]:
-    _check(*inputs)
+def _forward_op(*inputs: Any) -> tuple[Tensor, ...]:
     return _run(*inputs)
 
 
 @_forward_op.register_fake
 def _(*inputs: Any) -> tuple[Tensor, Tensor]:
-    _check(*inputs)
+    _check(_Inputs(*inputs))
     u, _, taps, _, past = inputs[:5]
     return u.new_empty((u.shape[0], u.shape[1] - past, *u.shape[2:])), taps.new_empty(u.shape[:3])
 
@@ -118,7 +127,7 @@ def _(*inputs: Any) -> tuple[Tensor, Tensor]:
 def _check_backward(
     grad_out: Tensor, u: Tensor, taps: Tensor, segment: Tensor | None, rstd: Tensor, dilation: int, num_cores: int
 ) -> None:
-    _check(u, None, taps, segment, 0, dilation, 0.0, num_cores)
+    _check(_Inputs(u, None, taps, segment, 0, dilation, 0.0, num_cores))
     validation.check_exactly("grad_out", grad_out, u.device, u.dtype, u.shape)
     validation.check_exactly("rstd", rstd, u.device, taps.dtype, u.shape[:3])
 

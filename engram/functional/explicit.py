@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from engram.functional import gate_ops, reference, routing, settings, validation, weight_ops
+from engram.functional import gate_backward, reference, routing, settings, validation, weight_ops
 from engram.functional.gate import KeysAndValue, apply_gate, split_kv
 from engram.functional.routing import Route
 from engram.kernels.contracts import compute_dtype
@@ -40,9 +40,10 @@ def engram_gate_fwd(
         `save_for_backward`.
     """
     validation.check_flags(save_for_backward=save_for_backward, residual=residual)
-    out, *stats = apply_gate(
-        hidden_states, kv, weight_fused, None, token_mask, eps, clamp_value, residual, False, save_for_backward
-    )
+    validation.check_eps(eps)
+    validation.check_clamp(clamp_value)
+    options = eps, clamp_value, residual, False
+    out, *stats = apply_gate(hidden_states, kv, weight_fused, None, token_mask, options, save_for_backward)
     return out, *[each.reshape(-1, len(weight_fused)) if save_for_backward else None for each in stats]
 
 
@@ -75,10 +76,10 @@ def engram_gate_bwd(
         validation.check_exactly(name, tensor, x.device, real, (math.prod(tokens), hc_mult))
         stats.append(tensor.reshape(*tokens, hc_mult))
     tensors = grad_out, x, keys, value, weight_fused, token_mask, *stats
-    inputs = gate_ops.BackwardInputs._make((*tensors, clamp_value, residual, [True] * 4, settings.num_cores(x.device)))
-    gate_ops.check_backward(inputs)
+    inputs = gate_backward.Inputs._make((*tensors, clamp_value, residual, (True,) * 4, settings.num_cores(x.device)))
+    gate_backward.check(inputs)
     _refuse_gradients("engram_gate_bwd", *tensors)
-    grad_x, grad_kv, grad_value, partial = gate_ops.gradients(routing.choose(*tensors), inputs)
+    grad_x, grad_kv, grad_value, partial = gate_backward.gradients(routing.choose(*tensors), inputs)
     return grad_x, grad_kv if value is None else (grad_kv.to(kv[0].dtype), grad_value.to(kv[1].dtype)), partial
 
 

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engram.functional import gate_ops, routing, settings, validation
+from engram.functional import gate_autograd, gate_forward, routing, settings, validation
 from engram.functional.routing import Route
-from engram.kernels.contracts import compute_dtype
 
 KeysAndValue = Tensor | tuple[Tensor, Tensor]
 
@@ -43,25 +42,18 @@ def engram_gate(
         torch.Size([8, 4, 64])
     """
     validation.check_tensor("weight_embed", weight_embed)
+    validation.check_eps(eps)
+    validation.check_clamp(clamp_value)
     validation.check_flags(residual=residual, zero_centered=zero_centered, return_gate=return_gate, inplace=inplace)
+    options = eps, clamp_value, residual, zero_centered
     out, _, gate, _, _ = apply_gate(
-        hidden_states,
-        kv,
-        weight_hidden,
-        weight_embed,
-        token_mask,
-        eps,
-        clamp_value,
-        residual,
-        zero_centered,
-        return_gate,
-        inplace,
+        hidden_states, kv, weight_hidden, weight_embed, token_mask, options, return_gate, inplace
     )
     return (out, gate) if return_gate else out
 
 
 def split_kv(kv: Any) -> tuple[Tensor, Tensor | None]:
-    if not isinstance(kv, tuple | list):
+    if not isinstance(kv, (tuple, list)):
         return kv, None
     if len(kv) != 2:
         raise ValueError(f"kv must be a tensor or a pair (keys, value), but got {len(kv)} items")
@@ -80,46 +72,43 @@ def apply_gate(
     weight: Tensor,
     weight_embed: Tensor | None,
     mask: Tensor | None,
-    eps: float,
-    clamp: float,
-    residual: bool,
-    zero_centered: bool,
+    options: tuple[float, float, bool, bool],
     save: bool,
     inplace: bool = False,
 ) -> tuple[Any, ...]:
     """Return the output, then `dot`, `gate`, `rstd_x` and `rstd_k`, which may be `None` unless `save`.
 
-    `weight` is the fused weight unless `weight_embed` is given.
+    `weight` is the fused weight unless `weight_embed` is given. `options` are `eps`, `clamp_value`, `residual` and
+    `zero_centered`.
     """
     kv, value = split_kv(kv)
-    tokens = validation.check_gate(x, kv, value, weight, weight_embed, mask)
-    validation.check_eps(eps)
-    validation.check_clamp(clamp)
-    inputs = x, kv, value, weight, weight_embed, mask, eps, clamp, residual, zero_centered, settings.num_cores(x.device)
-    route = routing.choose(x, kv, value, weight, weight_embed, mask)
-    differentiable = routing.needs_grad(x, kv, value, weight, weight_embed)
+    tensors = x, kv, value, weight, weight_embed, mask
+    route = routing.choose(*tensors)
+    if route is not Route.EAGER or inplace or x is None:  # an eager launch checks, unless it has seen the like before
+        validation.check_gate(*tensors)
+    inputs = *tensors, *options, settings.num_cores(x.device)
     if inplace:
-        if differentiable:
-            raise ValueError("inplace must be False when a gradient is needed. For inference, use torch.no_grad().")
-        return x, None, _apply_in_place(route, gate_ops.Inputs(*inputs), tokens, save), None, None
+        return x, None, _apply_in_place(route, gate_forward.Inputs._make(inputs), save), None, None
     if route is Route.EAGER:
-        return gate_ops.run_eagerly(*inputs) if differentiable else gate_ops.run(*inputs, save=save)
-    if route is Route.OP:
-        return gate_ops.forward_op(*inputs)
-    return gate_ops.run_reference(gate_ops.Inputs(*inputs))
+        return (
+            gate_autograd.run_eagerly(*inputs) if routing.needs_grad(*tensors) else gate_forward.run(*inputs, save=save)
+        )
+    return gate_forward.op(*inputs) if route is Route.OP else gate_forward.run_reference(gate_forward.Inputs(*inputs))
 
 
-def _apply_in_place(route: Route, inputs: gate_ops.Inputs, tokens: tuple[int, ...], save: bool) -> Tensor | None:
+def _apply_in_place(route: Route, inputs: gate_forward.Inputs, save: bool) -> Tensor | None:
     x = inputs.x
-    validation.check_writable("hidden_states", x)
+    if routing.needs_grad(*inputs[:6]):
+        raise ValueError("inplace must be False when a gradient is needed. For inference, use torch.no_grad().")
     if route is Route.EAGER:
-        return gate_ops.run_in_place(*inputs, save=save)
+        return gate_forward.run_in_place(*inputs, save=save)
+    validation.check_writable("hidden_states", x)
     if route is Route.OP and type(x) is Tensor:
-        real = compute_dtype(x.dtype, inputs.kv.dtype)
-        gate = x.new_empty((*tokens, inputs.weight.shape[0]), dtype=real) if save else None
-        gate_ops.in_place_op(gate, *inputs)
+        shape, real = gate_forward.check(inputs)
+        gate = x.new_empty(shape, dtype=real) if save else None
+        gate_forward.in_place_op(gate, *inputs)
         return gate
     # A subclass might hand the op a redistributed copy to write to.
-    out, _, gate, _, _ = gate_ops.forward_op(*inputs) if route is Route.OP else gate_ops.run_reference(inputs)
+    out, _, gate, _, _ = gate_forward.op(*inputs) if route is Route.OP else gate_forward.run_reference(inputs)
     x.copy_(out)
     return gate

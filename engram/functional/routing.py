@@ -45,7 +45,11 @@ def choose_backward(grad: Tensor, *tensors: Tensor | None) -> Route:
     if torch.is_grad_enabled():
         return Route.REFERENCE
     route = choose(grad, *tensors)
-    return Route.REFERENCE if route is Route.EAGER and torch._C._functorch.is_legacy_batchedtensor(grad) else route
+    if route is not Route.EAGER:
+        return route
+    if torch._C._functorch.is_legacy_batchedtensor(grad):
+        return Route.REFERENCE
+    return Route.OP if grad._is_zerotensor() else route  # `sgn`'s gradient has no memory until the dispatcher adds it
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

@@ -9,11 +9,27 @@ from engram.functional import main_grad, reference, routing, validation
 from engram.functional.routing import Route
 from engram.functional.selection import find
 from engram.kernels import launch_weights
+from engram.kernels.backend import FindKernel
 from engram.kernels.contracts import compute_dtype
+from engram.kernels.replay import replayable
+
+
+@replayable(tensor_count=2)
+def _launch_fuse(
+    find: FindKernel, hidden: Tensor, embed: Tensor, zero_centered: bool, real: torch.dtype
+) -> tuple[Tensor]:
+    _check_fuse(hidden, embed, real)
+    return (launch_weights.fuse(find, hidden, embed, zero_centered, real),)
+
+
+@replayable(tensor_count=3)
+def _launch_reduce(find: FindKernel, partial: Tensor, hidden: Tensor, embed: Tensor, zero_centered: bool) -> Any:
+    check_partials(partial, hidden, embed)
+    return launch_weights.reduce(find, partial, hidden, embed, zero_centered)
 
 
 def _fuse(hidden: Tensor, embed: Tensor, zero_centered: bool, real: torch.dtype) -> Tensor:
-    return launch_weights.fuse(find, hidden, embed, zero_centered, real)
+    return _launch_fuse(find, hidden, embed, zero_centered, real)[0]
 
 
 def _check_fuse(hidden: Tensor, embed: Tensor, real: torch.dtype) -> None:
@@ -24,7 +40,6 @@ def _check_fuse(hidden: Tensor, embed: Tensor, real: torch.dtype) -> None:
 
 @torch.library.custom_op("engram::fused_weight", mutates_args=())
 def fused_weight_op(weight_hidden: Tensor, weight_embed: Tensor, zero_centered: bool, dtype: torch.dtype) -> Tensor:
-    _check_fuse(weight_hidden, weight_embed, dtype)
     return _fuse(weight_hidden, weight_embed, zero_centered, dtype)
 
 
@@ -50,8 +65,7 @@ def grad_w_op(
     partial: Tensor, weight_hidden: Tensor, weight_embed: Tensor, zero_centered: bool
 ) -> tuple[Tensor, Tensor]:
     """The reduce step into fresh gradients."""
-    check_partials(partial, weight_hidden, weight_embed)
-    return launch_weights.reduce(find, partial, weight_hidden, weight_embed, zero_centered)
+    return _launch_reduce(find, partial, weight_hidden, weight_embed, zero_centered)
 
 
 @grad_w_op.register_fake
@@ -99,7 +113,7 @@ def weight_gradients(ctx: Any, route: Route, partial: Tensor, hidden: Tensor, em
     if route is Route.OP:
         grads = grad_w_op(partial, hidden, embed, ctx.zero_centered)
     else:
-        grads = launch_weights.reduce(find, partial, hidden, embed, ctx.zero_centered)
+        grads = _launch_reduce(find, partial, hidden, embed, ctx.zero_centered)
     return tuple(map(main_grad.deliver, ctx.main_grad_owners, grads))
 
 

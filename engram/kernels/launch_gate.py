@@ -4,7 +4,6 @@
 `weight_embed` is given. Statistics and the mask have the tokens' shape.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,13 +16,7 @@ from engram.kernels.backend import FindKernel
 from engram.kernels.launch_weights import as_kernel_weights
 from engram.kernels.layout import Strides, merge_token_axes, stream_stride, token_rank, with_dense_rows
 
-Statistics = tuple[Tensor, Tensor, Tensor, Tensor]  # dot, gate, rstd_x, rstd_k
 _UNSAVED = (None, None, None, None)
-
-# A decoding step repeats the last one's metadata, and these cost as much to construct as its kernel takes to run.
-_forward_spec = functools.cache(contracts.GateForwardSpec)
-_backward_spec = functools.cache(contracts.GateBackwardSpec)
-_remember = functools.lru_cache(maxsize=1024)
 
 
 def forward(
@@ -43,7 +36,7 @@ def forward(
     save: bool = True,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
-    """Return the output and, if `save`, the `Statistics`. `out` must have dense rows."""
+    """Return the output and, if `save`, `(dot, gate, rstd_x, rstd_k)`. `out` must have dense rows."""
     hc_mult, hidden_size = weight.shape
     real = contracts.compute_dtype(x.dtype, kv.dtype)
     rank = token_rank(kv, value, hidden_size)
@@ -58,7 +51,7 @@ def forward(
     else:
         weight, weight_embed = as_kernel_weights(weight, weight_embed, real)
         weight_dtype = weight.dtype
-    kernel = find(_forward_spec(hidden_size, hc_mult, x.dtype, kv.dtype, residual, weight_dtype), x.device)
+    kernel = find(contracts.GateForwardSpec(hidden_size, hc_mult, x.dtype, kv.dtype, residual, weight_dtype), x.device)
     options = mask is not None, save, workers, eps, clamp, zero_centered
     pending: list[Any] = [(rank, with_dense_rows(x), with_dense_rows(kv), _dense(value), _flags(mask), out, *stats)]
     while pending:
@@ -72,7 +65,6 @@ def forward(
     return out, stats
 
 
-@_remember
 def _forward_scalars(
     shape: Sequence[int], rank: int, hc_mult: int, hidden_size: int, strides: Any, options: Any
 ) -> contracts.GateForwardScalars | None:
@@ -124,7 +116,7 @@ def backward(
     if not x.numel():
         return *grads, None if partial is None else partial.zero_()
 
-    kernel = find(_backward_spec(hidden_size, hc_mult, x.dtype, kv.dtype, residual), x.device)
+    kernel = find(contracts.GateBackwardSpec(hidden_size, hc_mult, x.dtype, kv.dtype, residual), x.device)
     weight = weight.to(real).contiguous()
     options = mask is not None, tuple(wanted), workers, clamp
     inputs = with_dense_rows(grad_out), with_dense_rows(x), with_dense_rows(kv), _dense(value), _flags(mask)
@@ -147,7 +139,6 @@ def backward(
     return *grads, partial
 
 
-@_remember
 def _backward_scalars(
     shape: Sequence[int], rank: int, hc_mult: int, hidden_size: int, strides: Any, options: Any
 ) -> contracts.GateBackwardScalars | None:

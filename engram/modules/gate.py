@@ -105,8 +105,10 @@ class EngramGate(nn.Module):
             self._check_frozen()
             if weight.dtype is not torch.float64:
                 weight, embed = self.weight_fused, None
-        options = self.eps, self.clamp_value, self.residual, self.zero_centered, return_gate or self.track_gate
-        out, _, gate, _, _ = apply_gate(hidden_states, kv, weight, embed, token_mask, *options, inplace)
+        if type(return_gate) is not bool or type(inplace) is not bool:
+            validation.check_flags(return_gate=return_gate, inplace=inplace)
+        options, save = (self.eps, self.clamp_value, self.residual, self.zero_centered), return_gate or self.track_gate
+        out, _, gate, _, _ = apply_gate(hidden_states, kv, weight, embed, token_mask, options, save, inplace)
         if self.track_gate:
             record_gate_mean(self.gate_mean, gate, token_mask)
         return (out, gate) if return_gate else out
