@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engram.functional import validation
+from engram.functional import routing, validation
+from engram.functional.routing import Route
 
 # In place of an id: a token that is masked, or lies before the start.
 NO_TOKEN = -1
@@ -18,18 +19,18 @@ torch.library.define("engram::checked_tokens", "(Tensor input_ids, Tensor? token
 def _checked_tokens(input_ids: Tensor, token_mask: Tensor | None, vocab_size: int) -> Tensor:
     validation.check_mask_values(token_mask)
     ids = input_ids.long()
-    inside = (ids >= 0) & (ids < vocab_size)
-    usable, bad = inside, ~inside
+    # The device runs on until the assert fires, and must not index with a bad id.
+    safe = ids.clamp(0, vocab_size - 1)
     if token_mask is not None:
-        usable, bad = usable & token_mask.bool(), bad & token_mask.bool()
+        mask = token_mask.bool()
+        ids, safe = torch.where(mask, ids, NO_TOKEN), torch.where(mask, safe, NO_TOKEN)
     problem = f"input_ids holds an id outside the vocabulary (0 to {vocab_size - 1}) at a token that is not masked"
     if ids.device.type != "cpu":
-        torch._assert_async(~bad.any(), problem)
-    elif bad.any():
-        where = bad.nonzero()[0].tolist()
+        torch._assert_async((ids == safe).all(), problem)
+    elif not torch.equal(ids, safe):
+        where = (ids != safe).nonzero()[0].tolist()
         raise ValueError(f"{problem}: {int(ids[tuple(where)])} at {where}. Mask such tokens with token_mask.")
-    # Bad ids go too: the device runs on until the assert fires, and must not index with them.
-    return torch.where(usable, ids, NO_TOKEN).contiguous()
+    return safe.contiguous()
 
 
 torch.library.impl("engram::checked_tokens", "default", _checked_tokens)
@@ -51,6 +52,8 @@ def _(info: Any, dims: Any, input_ids: Tensor, token_mask: Tensor | None, vocab_
 
 def checked_tokens(input_ids: Tensor, token_mask: Tensor | None, vocab_size: int) -> Tensor:
     """The ids in int64, with `NO_TOKEN` where the mask is False. Any other id must be in the vocabulary."""
+    if routing.choose(input_ids, token_mask) is Route.EAGER:
+        return _checked_tokens(input_ids, token_mask, vocab_size)
     return torch.ops.engram.checked_tokens.default(input_ids, token_mask, vocab_size)
 
 
@@ -73,7 +76,7 @@ def ngram_windows(tokens: Tensor, segment: Tensor | None, order: int, pad_id: in
         return torch.stack([values[:, order - 1 - back : values.shape[1] - back] for back in range(order)], dim=-1)
 
     if cut_at_pad:
-        windows = windows_of(torch.where(tokens == NO_TOKEN, pad_id, tokens))
+        windows = windows_of(tokens.masked_fill(tokens == NO_TOKEN, pad_id))
         # A pad token ends its document, so it still sees its own context.
         cuts = F.pad(windows[..., 1:] == pad_id, (1, 0))
     else:
@@ -81,7 +84,7 @@ def ngram_windows(tokens: Tensor, segment: Tensor | None, order: int, pad_id: in
         cuts = windows == NO_TOKEN
     if segment is not None:
         cuts = cuts | (windows_of(F.pad(segment, (order - 1, 0))) != segment.unsqueeze(-1))
-    return torch.where(cuts.cumsum(-1) > 0, pad_id, windows)
+    return windows.masked_fill(cuts.cumsum(-1).bool(), pad_id)
 
 
 def hash_windows(windows: Tensor, multipliers: Tensor, primes: Tensor, offsets: Tensor) -> Tensor:

@@ -156,7 +156,8 @@ class Engram(nn.Module):
         validation.check_count("batch_size", batch_size, sys.maxsize, least=0)
         device, shape = self.hasher.primes.device, self._gated_shape(batch_size)
         gated = None if shape is None else torch.zeros(shape, dtype=self.projection.weight.dtype, device=device)
-        return EngramState(torch.full((batch_size, self.config.max_ngram - 1), NO_TOKEN, device=device), gated)
+        tokens = torch.full((batch_size, self.config.max_ngram - 1), NO_TOKEN, device=device)
+        return EngramState(tokens, gated, self.layer_id)
 
     def extra_repr(self) -> str:
         return f"layer_id={self.layer_id}, residual={self.residual}"
@@ -198,6 +199,8 @@ class Engram(nn.Module):
     def _check_state(self, state: EngramState, batch_size: int) -> None:
         if not isinstance(state, EngramState):
             raise TypeError(f"state must come from this layer's new_state(), but got {type(state).__name__}")
+        if state.layer_id is not None and state.layer_id != self.layer_id:
+            raise ValueError(f"state must be this layer's own, but layer {self.layer_id} got layer {state.layer_id}'s")
         if state.batch_size != batch_size:
             raise ValueError(f"state holds {state.batch_size} sequences, but input_ids has {batch_size}")
         gated_shape = None if state.gated is None else tuple(state.gated.shape)

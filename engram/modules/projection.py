@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from engram.config import EngramConfig
+from engram.functional.projection import project
 
 
 class KeyValueProjection(nn.Linear):
@@ -23,6 +24,9 @@ class KeyValueProjection(nn.Linear):
             # The value only: keys that start at zero are inside the gate's clamp, and never learn.
             for parameter in self.parameters():
                 _zero_from_row(parameter, self.value_start)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return project(rows, self.weight, self.bias)
 
 
 @torch.no_grad()

@@ -16,7 +16,8 @@ class EngramState:
     Its tensors are replaced and never written, so `copy.copy(state)` is a snapshot to go back to.
     """
 
-    def __init__(self, tokens: Tensor, gated: Tensor | None) -> None:
+    def __init__(self, tokens: Tensor, gated: Tensor | None, layer_id: int | None = None) -> None:
+        self.layer_id = layer_id  # of the layer that made it
         self.tokens = tokens  # [B, max_ngram - 1], before the vocabulary map
         self.gated = gated  # [B, reach, H, D], the convolution's input; None without one
         self.seq_idx: Tensor | None = None  # [B, 1], the last one given

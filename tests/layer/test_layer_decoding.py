@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
+from engram import Engram
 from tests.layer.small_layers import FAMILIES, assert_near, gradients, random_inputs, random_layer
 
 
@@ -97,6 +98,8 @@ def test_a_state_is_refused_where_it_would_give_wrong_results():
         layer(hidden, ids, state=layer.new_state(2))
     with pytest.raises(ValueError, match="another config"):
         layer(hidden, ids, state=random_layer("deepseek_v41").new_state(3))
+    with pytest.raises(ValueError, match="layer 3 got layer 1's"):
+        layer(hidden, ids, state=Engram(layer.config, 1).new_state(3))
     out = checkpoint(layer, hidden, ids, state=layer.new_state(3), use_reentrant=False)
     with pytest.raises(RuntimeError, match="activation checkpointing"):
         out.sum().backward()

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engram import Engram, EngramConfig
+from engram.functional.hash import checked_tokens
 from tests.layer.layer_oracle import oracle_rows
 from tests.layer.small_layers import FAMILIES, VOCAB, empty_layer, random_inputs, small_config
 
@@ -69,11 +70,9 @@ def test_an_id_outside_the_vocabulary_is_an_error_unless_masked(family, bad):
 
 
 def test_off_the_cpu_the_id_check_reads_no_value():
-    from engram.functional.hash import _checked_tokens
-
     # A meta tensor has no values, so any sync would raise.
     with torch.profiler.profile() as profile:
-        _checked_tokens(torch.zeros(2, 3, dtype=torch.int64, device="meta"), None, VOCAB)
+        checked_tokens(torch.zeros(2, 3, dtype=torch.int64, device="meta"), None, VOCAB)
     assert "aten::_assert_async" in {event.name for event in profile.events()}
     layer = empty_layer("qwen", device="meta")
     ids = torch.zeros(2, 3, dtype=torch.int64, device="meta")

@@ -1,0 +1,210 @@
+"""What each rank checks. Starting ranks is slow, so one job runs all of these."""
+
+import copy
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from engram.checkpoint import export_layer, load_layer
+from engram.distributed import ignore_tables_in_ddp, shard_table
+from engram.optim import RowAdam, clip_grad_norm_, param_groups, table_parameters
+from tests.layer.fp8_tensors import random_fp8
+from tests.layer.small_layers import STREAMS, VOCAB, WIDTH, assert_near, empty_layer, random_inputs, random_layer
+
+# Sequences per rank at each step: uneven, and at times none.
+BATCHES = {2: [(4, 2), (0, 6), (3, 3), (6, 0)], 3: [(3, 2, 1), (4, 0, 2), (0, 0, 6), (2, 2, 2)]}
+# 227 rows, which neither 2 nor 3 ranks divide.
+UNEVEN = {"rows_multiple": 227}
+
+
+class Model(nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words = nn.Embedding(VOCAB, STREAMS * WIDTH, dtype=torch.float64)
+        self.memory = random_layer("paper", sparse=sparse, dtype=torch.float64, **UNEVEN)
+        self.head = nn.Linear(STREAMS * WIDTH, VOCAB, dtype=torch.float64)
+
+    def forward(self, ids):
+        return self.head(self.memory(self.words(ids), ids))
+
+
+class Training:
+    """On one process without a mesh; else with a sharded table, and the rest under `wrapper`."""
+
+    def __init__(self, sparse, mesh=None, wrapper=None):
+        self.model = self.wrapped = Model(sparse)
+        self.mesh = mesh
+        if mesh is not None:
+            shard_table(self.model.memory, mesh)
+        if wrapper == "ddp":
+            ignore_tables_in_ddp(self.model)
+            self.wrapped = DistributedDataParallel(self.model)
+        elif wrapper == "fsdp":
+            fully_shard(self.model, mesh=mesh, ignored_params=set(table_parameters(self.model)))
+        self.optimizers = [torch.optim.AdamW(param_groups(self.model, 0.01, 0.1))]
+        if sparse:
+            self.optimizers.append(RowAdam(table_parameters(self.model), 0.05))
+
+    def step(self, number):
+        """The loss and the gradient norm of two accumulated batches."""
+        loss, ranks = 0, 1 if self.mesh is None else self.mesh.size()
+        for seed in (number, number + 50):
+            ids = random_inputs(6, seed=seed)[1]
+            if self.mesh is not None:
+                ids = ids.split(BATCHES[ranks][number])[self.mesh.get_local_rank()]
+            logits = self.wrapped(ids[:, :-1])
+            part = nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="sum") / 240
+            (part * ranks).backward()  # ranks average their gradients
+            loss += part.detach()
+        if self.mesh is not None:
+            dist.all_reduce(loss)
+        norm = clip_grad_norm_(self.model.parameters(), 1.0)
+        for optimizer in self.optimizers:
+            optimizer.step()
+        self.model.zero_grad()
+        return {"loss": loss, "norm": norm}
+
+    def weights(self):
+        return {name: whole(parameter) for name, parameter in self.model.named_parameters()}
+
+    def state(self):
+        return dict(zip(("model", "optimizers"), get_state_dict(self.wrapped, self.optimizers), strict=True))
+
+    def resume(self, folder):
+        state = self.state()
+        dcp.load(state, checkpoint_id=folder)
+        set_state_dict(
+            self.wrapped, self.optimizers, model_state_dict=state["model"], optim_state_dict=state["optimizers"]
+        )
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def check_training_follows_one_process(mesh, folder):
+    """Two ranks save halfway, and three resume from there."""
+    for sparse in (False, True):
+        alone = Training(sparse)
+        expected = [alone.step(number) for number in range(4)]
+        for wrapper in ("ddp", "fsdp"):
+            training, saved = Training(sparse, mesh, wrapper), folder / f"{wrapper}-{sparse}"
+            for number in range(4):
+                if number == 2 and mesh.size() == 2:
+                    dcp.save(training.state(), checkpoint_id=saved)
+                elif number == 2:
+                    training = Training(sparse, mesh, wrapper)
+                    training.resume(saved)
+                assert_near(training.step(number), expected[number], 1e-9)
+            assert_near(training.weights(), alone.weights(), 1e-9)
+
+            table = training.model.memory.table.weight
+            assert table.placements == (Shard(0),)
+            assert training.optimizers[-1].state[table]["exp_avg"].to_local().shape == table.to_local().shape
+
+
+def check_a_table_starts_from_meta(mesh):
+    # Far beyond any memory, so nothing may be allocated yet.
+    assert shard_table(empty_layer("paper", rows_per_head=2**34, device="meta"), mesh).table.weight.is_meta
+
+    layer = shard_table(empty_layer("paper", device="meta", **UNEVEN), mesh).to_empty(device="cpu")
+    torch.manual_seed(0)
+    layer.reset_parameters()
+    assert layer.table.weight.to_local().untyped_storage().nbytes() <= -(-227 // mesh.size()) * 8 * 4
+    table = whole(layer.table.weight)
+    assert len(table.unique(dim=0)) == 227 and 0.015 < table.std() < 0.025
+    first_ranks = layer.projection.weight.detach().clone()
+    dist.broadcast(first_ranks, 0)
+    assert torch.equal(first_ranks, layer.projection.weight)
+
+
+def check_fsdp_from_meta_with_mixed_precision(mesh):
+    layer = shard_table(empty_layer("qwen", zero_init=True, sparse=True, device="meta"), mesh)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    fully_shard(layer, mesh=mesh, mp_policy=policy, ignored_params=set(table_parameters(layer)))
+    layer.to_empty(device="cpu").reset_parameters()
+    assert whole(layer.projection.weight).any(dim=1).tolist() == [True] * STREAMS * WIDTH + [False] * WIDTH
+    hidden, ids, _ = random_inputs()
+    state = layer.new_state(3)
+    out = layer(hidden, ids, state=state)
+    assert torch.equal(out, hidden.bfloat16()) and torch.equal(state.tokens, ids[:, -2:])
+    out.sum().backward()
+    assert layer.table.weight.grad.is_sparse and layer.table.weight.grad.dtype == torch.float32
+
+
+def check_only_distinct_rows_travel(mesh):
+    layer = shard_table(random_layer("paper", sparse=True), mesh)
+    hidden, ids, _ = random_inputs(seed=mesh.get_local_rank())
+    ids = ids % 2
+    distinct = len(layer.hash(ids).unique())
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+        with torch.profiler.profile() as profile:
+            layer(hidden, ids).sum().backward()
+        _, (_, asked), (received, _), (_, returned) = (call.args[:2] for call in exchange.call_args_list)
+    assert len(asked) == len(received) == len(returned) == distinct < 40
+    assert {event.name for event in profile.events() if event.name.startswith("gloo")} == {"gloo:all_to_all"}
+
+
+def check_an_empty_shard_recomputation_and_compilation(mesh):
+    # Two rows in all, so a third rank has none.
+    alone = random_layer("paper", layer_ids=(3,), max_ngram=2, heads_per_ngram=1, rows_per_head=2)
+    layer = shard_table(copy.deepcopy(alone), mesh)
+    hidden, ids, _ = random_inputs()
+    alone(hidden, ids).square().sum().backward()
+    for run in (lambda *args: checkpoint(layer, *args, use_reentrant=False), torch.compile(layer, backend="aot_eager")):
+        layer.zero_grad()
+        run(hidden, ids).square().sum().backward()
+        assert_near({"table": whole(layer.table.weight.grad)}, {"table": alone.table.weight.grad}, 1e-5)
+
+
+def check_loading_fp8(mesh):
+    layer, other = (shard_table(empty_layer("deepseek_v41", head_dim=32), mesh) for _ in range(2))
+    embed, table = random_fp8("embed", *layer.table.weight.shape)
+    load_layer(layer, export_layer(layer, "deepseek_v41") | embed, "deepseek_v41")
+    load_layer(other, export_layer(layer, "deepseek_v41"), "deepseek_v41")
+    assert torch.equal(whole(other.table.weight).double(), table)
+
+
+def check_bad_input_raises_on_every_rank(mesh):
+    alone = random_layer("paper")
+    layer = shard_table(copy.deepcopy(alone), mesh)
+    hidden, ids, _ = random_inputs()
+    if mesh.get_local_rank() == 1:
+        with pytest.raises(ValueError, match="outside the vocabulary"):
+            layer(hidden, ids - 100)
+    else:
+        with pytest.raises(RuntimeError, match=r"rank 1 .* bad input"):
+            layer(hidden, ids)
+    assert torch.equal(layer(hidden, ids), alone(hidden, ids))
+
+    with pytest.raises(ValueError, match="already sharded"):
+        shard_table(layer, mesh)
+    with pytest.raises(ValueError, match="one dimension"):
+        shard_table(alone, init_device_mesh("cpu", (1, mesh.size())))
+
+
+def run_all(rank, ranks, folder):
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / f"store-{ranks}"), ranks)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=300))
+    mesh = init_device_mesh("cpu", (ranks,))
+    check_training_follows_one_process(mesh, folder)
+    check_a_table_starts_from_meta(mesh)
+    check_fsdp_from_meta_with_mixed_precision(mesh)
+    check_only_distinct_rows_travel(mesh)
+    check_an_empty_shard_recomputation_and_compilation(mesh)
+    check_loading_fp8(mesh)
+    check_bad_input_raises_on_every_rank(mesh)
+    dist.destroy_process_group()
