@@ -19,9 +19,12 @@ from engram.kernels.formulas import Expr
 
 
 def conv_backward(spec: ConvBackwardSpec) -> Any:
-    program = first_that_fits(_Backward(spec, pitch) for pitch in pitches_for(spec.hidden_size))
     dtypes = dict.fromkeys(("grad_out", "u", "grad_u"), spec.dtype) | {"segment": torch.int32}
-    return trace("conv_backward", ConvBackwardTensors, dtypes, ConvBackwardScalars, program.run)
+    return trace("conv_backward", ConvBackwardTensors, dtypes, ConvBackwardScalars, choose_layout(spec).run)
+
+
+def choose_layout(spec: ConvBackwardSpec) -> "_Backward":
+    return first_that_fits(_Backward(spec, pitch) for pitch in pitches_for(spec.hidden_size))
 
 
 class _Backward(Window):

@@ -17,9 +17,12 @@ from engram.kernels.formulas import Expr
 
 
 def conv_forward(spec: ConvForwardSpec) -> Any:
-    program = first_that_fits(_Forward(spec, pitch) for pitch in pitches_for(spec.hidden_size))
     dtypes = dict.fromkeys(("u", "x", "out"), spec.dtype) | {"segment": torch.int32}
-    return trace("conv_forward", ConvForwardTensors, dtypes, ConvForwardScalars, program.run)
+    return trace("conv_forward", ConvForwardTensors, dtypes, ConvForwardScalars, choose_layout(spec).run)
+
+
+def choose_layout(spec: ConvForwardSpec) -> "_Forward":
+    return first_that_fits(_Forward(spec, pitch) for pitch in pitches_for(spec.hidden_size))
 
 
 class _Forward(Window):

@@ -20,8 +20,11 @@ _STATISTICS = ("gate", "dot", "rstd_x", "rstd_k")
 def gate_backward(spec: GateBackwardSpec) -> Any:
     dtypes = dict.fromkeys(("grad_out", "x", "grad_x"), spec.dtype) | {"mask": torch.int8}
     dtypes |= dict.fromkeys(("keys", "value", "grad_keys", "grad_value"), spec.kv_dtype)
-    program = first_that_fits(_Backward(spec, plan) for plan in plans(spec, weights=2))
-    return trace("gate_backward", GateBackwardTensors, dtypes, GateBackwardScalars, program.run)
+    return trace("gate_backward", GateBackwardTensors, dtypes, GateBackwardScalars, choose_layout(spec).run)
+
+
+def choose_layout(spec: GateBackwardSpec) -> "_Backward":
+    return first_that_fits(_Backward(spec, plan) for plan in plans(spec, weights=2))
 
 
 class _Backward(Layout):

@@ -22,8 +22,11 @@ def gate_forward(spec: GateForwardSpec) -> Any:
     weight_dtype = spec.weight_dtype or torch.float32
     dtypes = {"x": spec.dtype, "out": spec.dtype, "keys": spec.kv_dtype, "value": spec.kv_dtype, "mask": torch.int8}
     dtypes |= {"weight": weight_dtype, "weight_embed": weight_dtype}
-    program = first_that_fits(_Forward(spec, plan) for plan in plans(spec, weights=1))
-    return trace("gate_forward", GateForwardTensors, dtypes, GateForwardScalars, program.run)
+    return trace("gate_forward", GateForwardTensors, dtypes, GateForwardScalars, choose_layout(spec).run)
+
+
+def choose_layout(spec: GateForwardSpec) -> "_Forward":
+    return first_that_fits(_Forward(spec, plan) for plan in plans(spec, weights=1))
 
 
 class _Forward(Layout):

@@ -2,4 +2,3 @@
 
 # Of a vector core's 256 KiB, the compiler keeps 8. TileLang doesn't check the rest.
 UNIFIED_BUFFER_BYTES = 248 * 1024
-MOST_BLOCKS = 65535

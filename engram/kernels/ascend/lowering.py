@@ -8,13 +8,12 @@ import tilelang
 from tilelang import tvm
 
 from engram.kernels import contracts
-from engram.kernels.ascend import limits
 from engram.kernels.ascend.conv_backward import conv_backward
 from engram.kernels.ascend.conv_forward import conv_forward
 from engram.kernels.ascend.gate_backward import gate_backward
 from engram.kernels.ascend.gate_forward import gate_forward
+from engram.kernels.ascend.limits import UNIFIED_BUFFER_BYTES
 from engram.kernels.ascend.weights import fused_weight, grad_weight_reduce
-from engram.kernels.backend import KernelUnavailableError
 
 _PROGRAMS: dict[type, Callable[[Any], Any]] = {
     contracts.FusedWeightSpec: fused_weight,
@@ -48,21 +47,21 @@ extern "C" int engram_launch({parameters}, void* stream) {{
 """
 
 
-def lower(spec: contracts.Spec) -> str:
-    """The kernel, and `engram_launch(*tensors, *scalars, blocks, stream)` in the contract's order."""
+def lower(spec: contracts.Spec) -> tuple[str, int]:
+    """Return the source, and the bytes of unified buffer that it uses.
+
+    The source ends in `engram_launch(*tensors, *scalars, blocks, stream)`, in the contract's order.
+    """
     program = _PROGRAMS[type(spec)](spec)
     target = tilelang.backend.target.determine_target("ascend", return_object=True)
     with tvm.transform.PassContext(opt_level=3, config=_PASS_CONFIG), target:
         artifact = tilelang.lower(program, target=target)
     (kernel,) = artifact.device_mod.functions.values()
     buffer_bytes = int(kernel.attrs["dyn_shared_memory_buf"])
-    if buffer_bytes > limits.UNIFIED_BUFFER_BYTES:
-        raise KernelUnavailableError(
-            f"{spec} needs {buffer_bytes} bytes of unified buffer, and a core has {limits.UNIFIED_BUFFER_BYTES}. "
-            "Please report this."
-        )
+    if buffer_bytes > UNIFIED_BUFFER_BYTES:
+        raise ValueError(f"it needs {buffer_bytes} bytes of unified buffer, and a core has {UNIFIED_BUFFER_BYTES}")
     source = artifact.kernel_source
-    return source + _launcher(program, str(kernel.attrs["global_symbol"]), source, buffer_bytes)
+    return source + _launcher(program, str(kernel.attrs["global_symbol"]), source, buffer_bytes), buffer_bytes
 
 
 def _launcher(program: Any, name: str, source: str, buffer_bytes: int) -> str:

@@ -79,7 +79,9 @@ def fixed(value: Expr, name: str, dtype: str = "int64") -> Expr:
 
 def small(value: Expr, most: int, name: str) -> Expr:
     """`fixed`, for a value from 0 to `most`. Unless TileLang sees a bound, it indexes the unified buffer in 64 bits."""
-    return fixed(value, name, "int32") % (1 << most.bit_length())
+    # The bound must be loose. TileLang simplifies a loop's count as if the loop were entered, so a count that it knows
+    # to be 0 or 1 becomes 1.
+    return fixed(value, name, "int32") % (4 << most.bit_length())
 
 
 def serial(count: Expr, name: str) -> Iterator[Expr]:
@@ -115,6 +117,6 @@ def share(count: Expr, worker: Expr, workers: Expr) -> tuple[Expr, Expr]:
 
 
 def each_worker(workers: Expr, block: Expr, blocks: Expr) -> Iterator[Expr]:
-    """This block's workers: one, unless there are more than a grid can hold."""
+    """This block's workers: one, unless there are more workers than cores."""
     for turn in serial(divide_up(workers - block, blocks), "turn"):
         yield block + turn * blocks

@@ -74,7 +74,7 @@ class Sum:
 
 def each_vector(width: Expr) -> Iterator[Expr]:
     """The first column of each register's worth of a row. The last register may reach into the row's padding."""
-    for index in serial(divide_up(width, LANES), "vector"):
+    for index in serial(divide_up(width, LANES), "chunk"):
         yield index * LANES
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from engram.kernels.ascend.backend import AscendBackend
+from engram.kernels.ascend.backend import AscendBackend, lower
 from engram.kernels.backend import Kernel
 from engram.kernels.contracts import Spec
 from tests.host_model.calls import Traffic, watch
@@ -52,7 +52,7 @@ class ModelBackend(AscendBackend):
         yield 0
 
     def open_library(self, spec: Spec, device: torch.device) -> ctypes.CDLL:
-        return ctypes.CDLL(str(compile_for_host(self._edit(self.source(spec)))))
+        return ctypes.CDLL(str(compile_for_host(self._edit(lower(spec).source))))
 
     def load(self, spec: Spec, device: torch.device) -> Kernel:
         kernel = super().load(spec, device)
