@@ -1,0 +1,85 @@
+"""`add_engram`."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from engram.config import EngramConfig
+from engram.functional import validation
+from engram.hf.decoder import Decoder, find_decoder, find_model, placement
+from engram.hf.hooks import attach
+from engram.modules.layer import Engram
+from engram.vocabulary import compress_vocabulary
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def add_engram(model: Model, config: EngramConfig, tokenizer: Any = None, freeze_base: bool = False) -> Model:
+    """Put an `Engram` layer before each decoder block in `config.layer_ids`, in place, and return the model.
+
+    The layers start as the identity, whatever `config.zero_init` says. On an error the model is left as it was.
+
+    Args:
+        model: a transformers decoder, or a `PeftModel` around one. Distribute or compile it afterwards.
+        config: its `vocab_size` is the model's or, with a tokenizer, may be the tokenizer's.
+        tokenizer: turns the vocabulary map on.
+        freeze_base: train only what is added. peft's adapters are left as they are.
+    """
+    if not isinstance(config, EngramConfig):
+        raise TypeError(f"config must be an EngramConfig, but got {type(config).__name__}")
+    validation.check_flags(freeze_base=freeze_base)
+    decoder = vacant_decoder(model)
+    token_map = None
+    if tokenizer is not None:
+        token_map = _token_map(tokenizer, config, decoder.vocab_size)
+        config = dataclasses.replace(config, vocab_size=decoder.vocab_size)
+    check_fit(decoder, config)
+    layers = build_layers(decoder, dataclasses.replace(config, zero_init=True), token_map)
+    if freeze_base and not hasattr(decoder.model, "peft_config"):
+        decoder.model.requires_grad_(False)
+    attach(decoder, layers)
+    return model
+
+
+def vacant_decoder(model: nn.Module) -> Decoder:
+    if any(isinstance(module, Engram) for module in find_model(model).modules()):
+        raise ValueError("model already has Engram layers. Start again from the base model.")
+    return find_decoder(model)
+
+
+def check_fit(decoder: Decoder, config: EngramConfig) -> None:
+    streams, width = config.hc_mult, config.hidden_size
+    if decoder.token_shape not in ((streams, width), (streams * width,)):
+        raise ValueError(
+            f"the model's width is {' × '.join(map(str, decoder.token_shape))}, but Engram has hidden_size={width} "
+            f"and hc_mult={streams}"
+        )
+    if config.vocab_size != decoder.vocab_size:
+        raise ValueError(
+            f"the model's vocabulary has {decoder.vocab_size} tokens, but Engram has vocab_size={config.vocab_size}"
+        )
+    if max(config.layer_ids) >= len(decoder.blocks):
+        raise ValueError(
+            f"layer_ids must be from 0 to {len(decoder.blocks) - 1}, the model's blocks, but got {config.layer_ids}"
+        )
+
+
+def build_layers(decoder: Decoder, config: EngramConfig, token_map: Tensor | None) -> list[Engram]:
+    return [Engram(config, i, token_map=token_map, **placement(decoder.blocks[i])) for i in config.layer_ids]
+
+
+def _token_map(tokenizer: Any, config: EngramConfig, vocab_size: int) -> Tensor:
+    """The map for every id that the model takes. Embeddings often have spare rows, which read as the pad token."""
+    token_map = compress_vocabulary(tokenizer)
+    # A tokenizer's `vocab_size` leaves out added tokens, which some models have no rows for.
+    if getattr(tokenizer, "vocab_size", len(token_map)) > vocab_size:
+        raise ValueError(f"tokenizer has {len(token_map)} tokens, but the model's vocabulary has only {vocab_size}")
+    if config.vocab_size not in (len(token_map), vocab_size):
+        raise ValueError(
+            f"vocab_size must be the tokenizer's {len(token_map)} or the model's {vocab_size}, "
+            f"but got {config.vocab_size}"
+        )
+    spare = int(token_map[min(config.pad_token_id, len(token_map) - 1)])
+    return F.pad(token_map, (0, vocab_size - len(token_map)), value=spare)

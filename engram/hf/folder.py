@@ -1,0 +1,129 @@
+"""The saved format: `engram.json`, and a safetensors file that it names by checksum.
+
+Two files can't be replaced at once. New weights get a new name, so replacing the JSON is the one step that counts.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from engram.config import EngramConfig
+
+FORMAT_VERSION = 1
+
+_INDEX = "engram.json"
+_WEIGHTS = re.compile(r"engram-[0-9a-f]{16}\.safetensors")
+_FIELDS = {"model_type": str, "blocks": int, "config": dict, "weights_bytes": int, "weights_sha256": str}
+
+
+class Saved(NamedTuple):
+    model_type: str
+    blocks: int
+    config: EngramConfig
+    tensors: dict[str, Tensor]
+
+
+def write_folder(folder: Path, saved: Saved) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    # Every rank of a job may save at once.
+    with FileLock(folder / ".engram.lock"):
+        drafts = folder / ".engram-draft"
+        drafts.mkdir(exist_ok=True)
+        try:
+            weights, index = drafts / "weights", drafts / "index"
+            save_file(saved.tensors, weights, metadata={"format": "pt"})
+            checksum = _sha256(weights)
+            fields = {
+                "format_version": FORMAT_VERSION,
+                "model_type": saved.model_type,
+                "blocks": saved.blocks,
+                "config": saved.config.to_dict(),
+                "weights_bytes": weights.stat().st_size,
+                "weights_sha256": checksum,
+            }
+            index.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+            shutil.copymode(index, weights)  # safetensors ignores the umask
+            _publish(weights, folder / _weights_name(checksum))
+            _publish(index, folder / _INDEX)
+        finally:
+            shutil.rmtree(drafts, ignore_errors=True)
+        for path in folder.iterdir():
+            if _WEIGHTS.fullmatch(path.name) and path.name != _weights_name(checksum):
+                path.unlink()
+
+
+def read_folder(folder: Path) -> Saved:
+    index = folder / _INDEX
+    if not index.is_file():
+        raise FileNotFoundError(f"folder must be one that save_engram wrote, but there is no {index}")
+    try:
+        fields = _parse_index(index.read_bytes())
+        config = EngramConfig.from_dict(fields["config"])
+    except ValueError as error:
+        raise ValueError(f"{index}: {error}") from None
+
+    weights = folder / _weights_name(fields["weights_sha256"])
+    if not weights.is_file():
+        raise FileNotFoundError(f"{weights} is missing. It holds the weights that {_INDEX} describes.")
+    if (size := weights.stat().st_size) < fields["weights_bytes"]:
+        raise ValueError(f"{weights} is truncated: it has {size} of {fields['weights_bytes']} bytes")
+    if _sha256(weights) != fields["weights_sha256"]:
+        raise ValueError(f"{weights} is damaged: its checksum is not the one in {_INDEX}")
+    return Saved(fields["model_type"], fields["blocks"], config, load_file(weights))
+
+
+def _parse_index(text: bytes) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"the file is truncated or not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"the file must hold a JSON object, but got {type(fields).__name__}")
+    version = fields.get("format_version")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"format_version must be a positive int, but got {version!r}")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"format_version {version} is newer than this release's {FORMAT_VERSION}. Upgrade engram-gate."
+        )
+    for key, kind in _FIELDS.items():
+        if type(fields.get(key)) is not kind:
+            raise ValueError(f"{key} must be of type {kind.__name__}, but got {fields.get(key)!r}")
+    if not re.fullmatch("[0-9a-f]{64}", fields["weights_sha256"]):
+        raise ValueError(f"weights_sha256 must be 64 hex digits, but got {fields['weights_sha256']!r}")
+    return fields
+
+
+def _weights_name(checksum: str) -> str:
+    return f"engram-{checksum[:16]}.safetensors"
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def _publish(draft: Path, target: Path) -> None:
+    """Rename, with the contents on disk before and the name after, so that a power cut can't reorder the steps."""
+    _flush(draft)
+    os.replace(draft, target)
+    _flush(target.parent)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,105 @@
+"""`fuse`: Qwen's PLE layers on our kernels."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import Cache
+from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextPLELayer
+from transformers.models.qwen4_moe.modeling_qwen4_moe import Qwen4MoeTextPLELayer
+
+from engram.functional import engram_gate, validation
+from engram.functional.conv import MAX_DILATION, MAX_KERNEL_SIZE, short_conv
+from engram.functional.hash import number_segments
+from engram.hf.adding import Model
+
+# Both are fixed in transformers' code.
+_CLAMP_VALUE = 1e-6
+_CONV_STATE = 1
+
+
+def fuse(model: Model) -> Model:
+    """Run the gate and the short convolution of the model's PLE layers on our kernels, in place, and return the model.
+
+    Parameters, `state_dict` keys, caches and `save_pretrained` stay as they are.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a transformers model, but got {type(model).__name__}")
+    layers = [module for module in model.modules() if isinstance(module, tuple(_FUSED))]
+    if not layers:
+        raise ValueError(
+            f"model must have PLE layers, as qwen4_exp and qwen4_moe do with ple_layer_ids, but this "
+            f"{type(model).__name__} has none. To give it a memory, use add_engram."
+        )
+    layers = [layer for layer in layers if type(layer) not in _FUSED.values()]
+    for layer in layers:
+        _check_layer(layer)
+    for layer in layers:
+        layer.__class__ = _FUSED[type(layer)]
+        if hasattr(layer, "_old_forward"):  # what accelerate's device hook calls
+            layer._old_forward = _forward.__get__(layer)
+    return model
+
+
+def _check_layer(layer: Any) -> None:
+    if type(layer) not in _FUSED:
+        raise ValueError(f"fuse can't stand in for {type(layer).__name__}, a subclass of transformers' PLE layer")
+    validation.check_count("hc_count", layer.hc_count, validation.MAX_HC_MULT)
+    validation.check_count("hidden_size", layer.hidden_size, validation.MAX_HIDDEN_SIZE)
+    validation.check_count("ple_conv_kernel_size", layer.conv1d.kernel_size[0], MAX_KERNEL_SIZE)
+    validation.check_count("ngram_size", layer.conv1d.dilation[0], MAX_DILATION)
+    for part in (layer.norm_query, layer.norm_key, layer.norm_conv, layer.conv1d):
+        if part.weight.is_meta and hasattr(part, "_hf_hook"):
+            raise ValueError("fuse needs a PLE layer's norms and convolution in memory, but they are offloaded")
+
+
+def _forward(
+    self: Any,
+    hidden_states: Tensor,
+    input_ids: Tensor,
+    cache: Cache | None,
+    conv_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    streams = self.hc_count, self.hidden_size
+    # Called as modules, so that LoRA, quantization and a table on another device keep working.
+    memory = self.ple_embedding(input_ids, cache, **kwargs)
+    gated = engram_gate(
+        hidden_states,
+        (self.key_proj(memory), self.value_proj(memory)),
+        self.norm_query.weight.view(streams),
+        self.norm_key.weight.view(streams),
+        token_mask=None if conv_mask is None else conv_mask.bool(),
+        eps=self.norm_key.eps,
+        clamp_value=_CLAMP_VALUE,
+        residual=False,
+        zero_centered=True,
+    )
+    if cache is not None:
+        # The cache holds inputs after the norm, which our kernel can't start from.
+        if cache.has_previous_state(self.layer_idx, _CONV_STATE) or cache.is_recording_past(self.layer_idx):
+            return gated + self._short_conv(self.norm_conv(gated), cache, **kwargs)
+        reach = self.short_conv_state_len
+        last = self.norm_conv(gated[:, -reach:]).transpose(1, 2)
+        cache.update_conv_state(last, self.layer_idx, state_idx=_CONV_STATE, conv_kernel_size=reach)
+    seq_idx = kwargs.get("seq_idx")
+    return short_conv(
+        gated.unflatten(-1, streams),
+        None,
+        self.norm_conv.weight.view(streams),
+        self.conv1d.weight,
+        dilation=self.conv1d.dilation[0],
+        eps=self.norm_conv.eps,
+        zero_centered=True,
+        segment=None if seq_idx is None else number_segments(seq_idx, None),
+    ).flatten(-2)
+
+
+class FusedQwen4ExpPLELayer(Qwen4ExpTextPLELayer):
+    forward = _forward
+
+
+class FusedQwen4MoePLELayer(Qwen4MoeTextPLELayer):
+    forward = _forward
+
+
+_FUSED = {Qwen4ExpTextPLELayer: FusedQwen4ExpPLELayer, Qwen4MoeTextPLELayer: FusedQwen4MoePLELayer}

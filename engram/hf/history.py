@@ -1,0 +1,125 @@
+"""Decoding state, kept as one more layer of the model's cache.
+
+A cache reorders, crops, resets and copies itself by doing so to each of its layers, so the state follows.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
+
+from engram.functional.hash import NO_TOKEN
+from engram.hf.checks import require
+from engram.modules.layer import Engram
+from engram.modules.state import EngramState
+
+_OPERATIONS = ("reorder_cache", "crop", "reset", "batch_repeat_interleave", "batch_select_indices")
+
+
+class EngramHistory(DynamicLayer):
+    """For each token, `keys` hold its id and where its sequence began, and `values` the convolution's input."""
+
+    supports_early_init = False
+
+    def __init__(self, layer_id: int) -> None:
+        super().__init__()
+        self.layer_id = layer_id
+
+
+class StaticEngramHistory(StaticLayer):
+    """The same at a fixed address. A ring, because a sliding-window cache takes more tokens than its length."""
+
+    supports_early_init = False
+
+    def __init__(self, layer_id: int, length: int) -> None:
+        super().__init__(length)
+        self.layer_id = layer_id
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        count, size = key_states.shape[2], self.max_cache_len
+        slots = (torch.arange(count, device=self.device)[-size:] + self.cumulative_length) % size
+        for ring, new in ((self.keys, key_states), (self.values, value_states)):
+            ring.index_copy_(2, slots, new[:, :, -size:])
+        self.cumulative_length.add_(count)
+        return self.keys, self.values
+
+    def get_max_length(self) -> int:
+        return -1  # the cache reports its longest layer's
+
+
+History = EngramHistory | StaticEngramHistory
+
+
+def check_cache(cache: Any) -> None:
+    name = type(cache).__name__
+    if not isinstance(cache, Cache) or not hasattr(cache, "layers"):
+        raise ValueError(f"Engram keeps its state in a cache's layers, and {name} has none")
+    for operation in _OPERATIONS:
+        if getattr(type(cache), operation) is not getattr(Cache, operation):
+            raise ValueError(f"Engram can't follow a {name}, which has its own {operation}")
+    if cache.offloading:
+        raise ValueError("Engram can't use an offloaded cache, whose prefetching would miss the first layer")
+
+
+def find_history(layers: list[Any], layer_id: int) -> History | None:
+    for layer in layers:
+        if isinstance(layer, (EngramHistory, StaticEngramHistory)) and layer.layer_id == layer_id:
+            return layer
+    return None
+
+
+def new_history(cache: Cache, layer: Engram) -> History:
+    if any(isinstance(each, StaticLayer) for each in cache.layers):
+        return StaticEngramHistory(layer.layer_id, cache.get_max_length() + _context(layer))
+    return EngramHistory(layer.layer_id)
+
+
+class HistoryState(EngramState):
+    """The state for one call: read from the end of a history, to which it then adds the call's tokens."""
+
+    def __init__(self, history: History, layer: Engram, batch_size: int, past: Tensor | int, starts: Tensor | None):
+        require(
+            history.get_seq_length() == past,
+            "Engram has not seen the tokens in this cache: it was filled without Engram, rebuilt from its tensors, or "
+            "changed other than through its methods. Start from an empty cache.",
+        )
+        blank = layer.new_state(batch_size)
+        super().__init__(blank.tokens, blank.gated)
+        self._history, self._starts = history, starts
+        self._past = past.to(self.tokens.device) if isinstance(past, Tensor) else past
+        self._began = self.tokens.new_zeros(batch_size, 1)
+        self.seq_idx = self._began  # the caller numbers sequences by counting `starts`
+        if history.is_initialized and history.keys.numel() > 0:
+            self._recall(_context(layer))
+
+    def _recall(self, context: int) -> None:
+        keys, values = self._history.keys, self._history.values
+        if len(keys) != self.batch_size:
+            raise ValueError(f"the cache holds {len(keys)} sequences, but input_ids has {self.batch_size}")
+        positions = torch.arange(-context, 0, device=keys.device) + self._past
+        slots = positions % keys.shape[2]
+        tokens, began = keys[:, 0, slots].unbind(-1)
+        self._began = began[:, -1:].clamp(max=self._past)  # an emptied ring still holds old entries
+        current = positions >= self._began
+        self.tokens = torch.where(current, tokens, NO_TOKEN)[:, context - self.tokens.shape[1] :]
+        if self.gated is not None:
+            gated = torch.where(current.unsqueeze(-1), values[:, 0, slots], 0)
+            self.gated = gated[:, context - self.gated.shape[1] :].reshape(self.gated.shape)
+
+    def _advance(self, tokens: Tensor, gated: Tensor | None, seq_idx: Tensor | None, segment: Tensor | None) -> None:
+        tokens = tokens[:, self.tokens.shape[1] :]
+        count = tokens.shape[1]
+        began = self._began.expand_as(tokens)
+        if self._starts is not None:
+            positions = torch.arange(count, device=tokens.device) + self._past
+            began = torch.where(self._starts, positions, began).cummax(1).values
+        values = tokens.new_empty(*tokens.shape, 0) if gated is None else gated[:, -count:].flatten(2)
+        self._history.update(torch.stack([tokens, began], dim=-1).unsqueeze(1), values.unsqueeze(1))
+
+
+def _context(layer: Engram) -> int:
+    """How many earlier tokens the hash or the convolution reads."""
+    return max(layer.config.max_ngram - 1, 0 if layer.conv is None else layer.conv.reach)

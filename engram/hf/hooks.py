@@ -1,0 +1,102 @@
+"""Running the layers. A call's tokens reach the blocks as a keyword argument, so no module keeps anything."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import Cache
+
+from engram.hf import peft_notices
+from engram.hf.decoder import Decoder, find_cache, positional_names
+from engram.hf.history import History, HistoryState, check_cache, find_history, new_history
+from engram.hf.sequences import read_sequences
+from engram.modules.layer import Engram
+
+_KEYWORD = "engram_call"
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def attach(decoder: Decoder, layers: list[Engram]) -> None:
+    """Make each layer the attribute `engram` of its block, and run it before the block."""
+    for layer in layers:
+        block = decoder.blocks[layer.layer_id]
+        block.add_module("engram", layer.train(block.training))
+        block.register_state_dict_pre_hook(peft_notices.warn_if_left_out)
+    for block in decoder.blocks:
+        block.register_forward_pre_hook(_before_block, with_kwargs=True)
+    begin = functools.partial(_begin_call, positional_names(decoder.entry))
+    decoder.entry.register_forward_pre_hook(begin, with_kwargs=True)
+    decoder.entry.register_forward_hook(_end_call, with_kwargs=True)
+
+
+# Not a dataclass or a tuple: FSDP2 and accelerate pass on copies of those.
+class _Call:
+    """One forward pass of the model."""
+
+    def __init__(self, given: dict[str, Any], config: Any) -> None:
+        self.input_ids: Tensor = given["input_ids"]
+        if self.input_ids.ndim != 2:
+            raise ValueError(f"input_ids must have the shape [batch, tokens], but got {list(self.input_ids.shape)}")
+        cache = given.get("cache")
+        if cache is None:
+            cache = find_cache((), given)
+        self.past: Tensor | int = 0
+        if cache is not None:
+            check_cache(cache)
+            past = cache.get_seq_length()
+            self.past = past.clone() if isinstance(past, Tensor) else past  # the first block counts on in place
+        self.real, self.starts = read_sequences(given, config, cache, self.past)
+        self.new_histories: list[tuple[Cache, History]] = []
+
+    def run(self, layer: Engram, hidden_states: Tensor, cache: Cache | None) -> Tensor:
+        # In a model that spans devices, a block's inputs are moved only after this hook.
+        device = layer.projection.weight.device
+        ids, real, starts = (None if x is None else x.to(device) for x in (self.input_ids, self.real, self.starts))
+        state = None
+        if cache is not None:
+            state = HistoryState(self._history(cache, layer), layer, len(hidden_states), self.past, starts)
+        seq_idx = None if starts is None else starts.cumsum(1)
+        return layer(hidden_states.to(device), ids, token_mask=real, seq_idx=seq_idx, state=state)
+
+    def _history(self, cache: Cache, layer: Engram) -> History:
+        check_cache(cache)
+        history = find_history([*cache.layers, *(new for _, new in self.new_histories)], layer.layer_id)
+        if history is None:
+            history = new_history(cache, layer)
+            self.new_histories.append((cache, history))
+        return history
+
+
+def _begin_call(names: tuple[str, ...], entry: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if given.get("input_ids") is None:
+        raise ValueError("Engram looks tokens up by their ids: pass input_ids, also beside inputs_embeds")
+    call = _Call(given, entry.config)
+    if given.get("inputs_embeds") is not None:
+        given["input_ids"] = None  # the model itself takes only one of the two
+    return (), given | {_KEYWORD: call}
+
+
+def _end_call(entry: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    # Only now: a cache may grow its own layers during the call, and finds them by position.
+    for cache, history in kwargs[_KEYWORD].new_histories:
+        cache.layers.append(history)
+
+
+def _before_block(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+    kwargs = dict(kwargs)
+    call = kwargs.pop(_KEYWORD, None)
+    layer = getattr(block, "engram", None)
+    if layer is None:
+        return args, kwargs
+    if call is None:
+        raise RuntimeError(
+            "a block with Engram was called without its model's input_ids. Call the model itself, not its blocks or "
+            "its forward method."
+        )
+    peft_notices.warn_if_frozen_at_zero(layer)
+    cache = find_cache(args, kwargs)
+    if args:
+        return (call.run(layer, args[0], cache), *args[1:]), kwargs
+    return args, kwargs | {"hidden_states": call.run(layer, kwargs["hidden_states"], cache)}

@@ -1,0 +1,88 @@
+"""`save_engram` and `load_engram`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from engram.config import EngramConfig
+from engram.hf.adding import Model, build_layers, check_fit, vacant_decoder
+from engram.hf.decoder import find_blocks, find_model
+from engram.hf.folder import Saved, read_folder, write_folder
+from engram.hf.hooks import attach
+from engram.modules.layer import Engram
+
+
+def save_engram(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Write what `add_engram` added, and nothing of the base. An interrupted save leaves the last one whole.
+
+    Other files in `folder` are left alone. If the model is sharded, call this on every rank.
+    """
+    base = find_model(model)
+    _, blocks = find_blocks(base)
+    layers = [_active_layer(block.engram) for block in blocks if hasattr(block, "engram")]
+    if not layers:
+        raise ValueError("model must have layers from add_engram, but has none. A fused model uses save_pretrained.")
+    config = layers[0].config
+    tensors = {key: _whole(tensor) for key, tensor in _state_dict(layers).items()}
+    if problems := _find_problems(config, tensors):
+        raise ValueError(f"the Engram layers were changed, and load_engram could not rebuild them: {problems}")
+    write_folder(Path(folder), Saved(base.config.model_type, len(blocks), config, tensors))
+
+
+def load_engram(base: Model, folder: str | os.PathLike[str]) -> Model:
+    """Add the saved layers to `base`, in place, and return it. On an error it is left as it was."""
+    decoder = vacant_decoder(base)
+    saved = read_folder(Path(folder))
+    try:
+        check_fit(decoder, saved.config)
+    except ValueError as error:
+        raise ValueError(f"{folder} was saved from another base: {error}") from None
+    if (decoder.model.config.model_type, len(decoder.blocks)) != (saved.model_type, saved.blocks):
+        raise ValueError(
+            f"{folder} was saved from another base: a {saved.model_type} with {saved.blocks} blocks, "
+            f"but got a {decoder.model.config.model_type} with {len(decoder.blocks)}"
+        )
+    if problems := _find_problems(saved.config, saved.tensors):
+        raise ValueError(f"the config in {folder} doesn't describe the weights there: {problems}")
+    layers = build_layers(decoder, saved.config, _token_map(saved.config, saved.tensors))
+    _by_id(layers).load_state_dict(saved.tensors)
+    attach(decoder, layers)
+    return base
+
+
+def _active_layer(layer: Any) -> Engram:
+    """peft's `modules_to_save` trains a copy."""
+    if isinstance(layer, Engram):
+        return layer
+    copies = [layer.modules_to_save[name] for name in layer.active_adapters if name in layer.modules_to_save]
+    return copies[0] if copies else layer.original_module
+
+
+def _by_id(layers: list[Engram]) -> nn.ModuleDict:
+    return nn.ModuleDict({str(layer.layer_id): layer for layer in layers})
+
+
+def _state_dict(layers: list[Engram]) -> dict[str, Tensor]:
+    return _by_id(layers).state_dict()
+
+
+def _whole(tensor: Any) -> Tensor:
+    return (tensor.full_tensor() if hasattr(tensor, "device_mesh") else tensor).cpu().contiguous()
+
+
+def _token_map(config: EngramConfig, tensors: dict[str, Tensor]) -> Tensor | None:
+    return tensors.get(f"{config.layer_ids[0]}.hasher.token_map")
+
+
+def _find_problems(config: EngramConfig, tensors: dict[str, Tensor]) -> str:
+    token_map = _token_map(config, tensors)
+    expected = _state_dict([Engram(config, i, token_map=token_map, device="meta") for i in config.layer_ids])
+    problems = [f"{key} is not expected" for key in tensors if key not in expected]
+    for key, like in expected.items():
+        if key not in tensors:
+            problems.append(f"{key} is missing")
+        elif tensors[key].shape != like.shape:
+            problems.append(f"{key} must have shape {list(like.shape)}, but got {list(tensors[key].shape)}")
+    return "; ".join(problems)

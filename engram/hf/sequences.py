@@ -1,0 +1,84 @@
+"""Reading padding and packing from the arguments of a model's call, so that Engram looks back as attention does."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache
+
+from engram.hf.checks import require
+
+# Masks written by hand hide a token with anything from -1e4 to -inf.
+_HIDDEN_BELOW = -1e3
+
+
+def read_sequences(
+    given: dict[str, Any], config: Any, cache: Cache | None, past: Tensor | int
+) -> tuple[Tensor | None, Tensor | None]:
+    """Which tokens are real, and which start a new sequence: bool `[B, S]` each, or `None` for all and for none.
+
+    `given` holds the call's arguments by name, and `past` tokens came before it.
+    """
+    ids, mask, layer_idx = given["input_ids"], given.get("attention_mask"), 0
+    if isinstance(mask, dict):
+        mask, layer_idx = _widest_mask(mask, config.get_text_config().layer_types)
+    real = starts = None
+    if mask is None:
+        starts = _position_jumps(given.get("position_ids"))
+    elif isinstance(mask, Tensor) and mask.ndim == 2:
+        real = mask[:, _own_columns(mask, past, ids.shape[1])].bool()
+    elif isinstance(mask, Tensor) and mask.ndim == 4:
+        dropped = 0 if cache is None else cache.get_mask_sizes(ids.shape[1], layer_idx)[1]
+        real, starts = _read_attention_matrix(mask[:, 0], _own_columns(mask, past - dropped, ids.shape[1]))
+    else:
+        came = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
+        raise ValueError(f"Engram needs an attention_mask that is a tensor with 2 or 4 axes, but got {came}")
+
+    if (declared := _declared_starts(given, ids)) is not None:
+        require(past == 0, "Engram can't continue a filled cache with seq_idx or cu_seq_lens_q")
+        starts = declared if starts is None else starts | declared
+    return None if real is None else real.expand(ids.shape), None if starts is None else starts.expand(ids.shape)
+
+
+def _widest_mask(masks: dict[str, Any], layer_types: list[str]) -> tuple[Any, int]:
+    for kind in ("full_attention", "sliding_attention"):
+        if kind in masks and kind in layer_types:
+            return masks[kind], layer_types.index(kind)
+    raise ValueError(f"Engram can't read padding from an attention_mask for {list(masks)}. Use a dynamic cache.")
+
+
+def _own_columns(mask: Tensor, first: Tensor | int, count: int) -> Tensor:
+    require(first + count <= mask.shape[-1], "attention_mask must cover the cached tokens and the new ones")
+    return torch.arange(count, device=mask.device) + first
+
+
+def _read_attention_matrix(mask: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+    """`mask` is `[B, S, keys]`, and token `i` is key `own[i]`."""
+    sees = mask > _HIDDEN_BELOW if mask.is_floating_point() else mask.bool()
+    rows = torch.arange(len(own), device=mask.device)
+    real, sees_previous = sees[:, rows, own], sees[:, rows, (own - 1).clamp(min=0)]
+    starts = real & (sees.to(torch.uint8).argmax(-1) == own)
+    branches = real & ~starts & ~sees_previous
+    require(
+        ~(branches[:, 1:] & real[:, :-1]),
+        "Engram can't follow an attention_mask in which a token skips the one before it, as in a tree or shared prefix",
+    )
+    return real, starts
+
+
+def _position_jumps(position_ids: Tensor | None) -> Tensor | None:
+    if position_ids is not None and position_ids.ndim == 3:
+        # Multimodal rotary positions jump inside a sequence. Where there are four rows, the first counts tokens.
+        position_ids = position_ids[0] if len(position_ids) == 4 else None
+    if position_ids is None or position_ids.shape[-1] == 1:
+        return None
+    return F.pad(position_ids.diff() != 1, (1, 0))
+
+
+def _declared_starts(given: dict[str, Any], ids: Tensor) -> Tensor | None:
+    if (seq_idx := given.get("seq_idx")) is not None:
+        return F.pad(seq_idx.diff() != 0, (1, 0))
+    if (ends := given.get("cu_seq_lens_q")) is not None:
+        return torch.isin(torch.arange(ids.numel(), device=ends.device), ends).view(ids.shape)
+    return None

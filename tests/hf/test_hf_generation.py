@@ -1,0 +1,143 @@
+import copy
+
+import pytest
+import torch
+from transformers import DynamicCache, EncoderDecoderCache, StaticCache
+
+from tests.hf.models import FAMILIES, assert_same, base_model, left_padded, tokens, trained_model
+
+MODES = {
+    "greedy": {},
+    "sampled": {"do_sample": True, "num_return_sequences": 2},
+    "beam": {"num_beams": 3, "num_return_sequences": 2},
+}
+
+
+def generate(model, batch, **options):
+    torch.manual_seed(0)
+    return model.generate(**batch, max_new_tokens=12, return_dict_in_generate=True, output_logits=True, **options)
+
+
+def assert_same_generation(actual, expected):
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert_same(actual.logits, expected.logits)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("mode", MODES)
+def test_the_cache_changes_no_token(family, mode):
+    model, batch = trained_model(family), left_padded(tokens(2, 5))
+    expected = generate(model, batch, use_cache=False, **MODES[mode])
+    assert not torch.equal(expected.sequences, generate(base_model(family), batch, **MODES[mode]).sequences)
+    for kind in ("dynamic", "static"):
+        assert_same_generation(generate(model, batch, cache_implementation=kind, **MODES[mode]), expected)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"conv_kernel_size": 0}, {"conv_kernel_size": 1}, {"max_ngram": 4, "cut_at_pad": True}]
+)
+def test_other_configs_decode(settings):
+    model, batch = trained_model(**settings), left_padded(tokens(2, 2), 1)
+    expected = generate(model, batch, use_cache=False, num_beams=2)
+    for kind in ("dynamic", "static"):
+        assert_same_generation(generate(model, batch, cache_implementation=kind, num_beams=2), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mistral", {"sliding_window": 4}),
+        ("qwen3", {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 0}),
+        ("qwen3", {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1}),
+        ("llama", {"attn_implementation": "eager"}),
+    ],
+)
+def test_other_attention_decodes(family, settings):
+    model, batch = trained_model(base=base_model(family, **settings)), left_padded(tokens(2, 17), 11)
+    expected = generate(model, batch, use_cache=False)
+    for options in (
+        {},
+        {"cache_implementation": "static"},
+        {"cache_implementation": "static", "prefill_chunk_size": 5},
+    ):
+        assert_same_generation(generate(model, batch, **options), expected)
+
+
+def test_drafted_tokens_are_taken_back():
+    model, batch = trained_model(), {"input_ids": tokens(1, 4).repeat(1, 3)}
+    expected = generate(model, batch, use_cache=False)
+    assert_same_generation(generate(model, batch, prompt_lookup_num_tokens=3), expected)
+    assistant = trained_model(layer_ids=(1,))
+    assert_same_generation(generate(model, batch, assistant_model=assistant), expected)
+
+
+@torch.no_grad()
+def test_interleaved_generations_do_not_mix():
+    model, texts = trained_model(), [tokens(2, seed=1), tokens(2, seed=2)]
+    caches, steps = [DynamicCache(), DynamicCache()], [[], []]
+    for position in range(texts[0].shape[1]):
+        for ids, cache, logits in zip(texts, caches, steps, strict=True):
+            logits.append(model(ids[:, position, None], cache=cache).logits)
+    for ids, logits in zip(texts, steps, strict=True):
+        assert_same(torch.cat(logits, 1), model(ids, use_cache=False).logits)
+
+
+# An operation's arguments, and what it does to the cached ids.
+OPERATIONS = {
+    "reorder_cache": ([torch.tensor([1, 1])], lambda ids: ids[[1, 1]]),
+    "crop": ([-11], lambda ids: ids[:, :-11]),
+    "reset": ([], lambda ids: ids[:, :0]),
+    "batch_repeat_interleave": ([2], lambda ids: ids.repeat_interleave(2, 0)),
+    "batch_select_indices": ([torch.tensor([1])], lambda ids: ids[1:]),
+}
+
+
+@pytest.mark.parametrize(
+    ("static", "operation"), [(False, each) for each in OPERATIONS] + [(True, each) for each in list(OPERATIONS)[:3]]
+)
+@torch.no_grad()
+def test_state_follows_the_cache(static, operation):
+    model, ids = trained_model(), tokens()
+    cache = StaticCache(model.config, 20) if static else DynamicCache()
+    model(ids, cache=cache)
+    changed = copy.deepcopy(cache)
+    arguments, change = OPERATIONS[operation]
+    getattr(changed, operation)(*arguments)
+    for each, past in ((changed, change(ids)), (cache, ids)):
+        more = tokens(len(past), 3, seed=1)
+        expected = model(torch.cat([past, more], 1), use_cache=False).logits[:, -3:]
+        assert_same(model(more, cache=each).logits, expected)
+
+
+def test_the_old_name_of_the_cache_argument():
+    model, ids = trained_model(), tokens()
+    with pytest.warns(FutureWarning):
+        logits = model.model(ids[:, 9:], past_key_values=model(ids[:, :9]).cache).last_hidden_state
+    assert_same(logits, model.model(ids).last_hidden_state[:, 9:])
+
+
+@torch.no_grad()
+def test_caches_that_engram_cannot_follow():
+    model, ids = trained_model(), tokens()
+
+    class OwnReorder(DynamicCache):
+        def reorder_cache(self, beam_idx):
+            pass
+
+    cut_by_hand = model(ids).cache
+    for layer in cut_by_hand.layers[:3]:
+        layer.crop(-2)
+    refused = [
+        (base_model()(ids).cache, "filled without Engram"),
+        (DynamicCache(iter(model(ids).cache)), "rebuilt from its tensors"),
+        (cut_by_hand, "changed other than through its methods"),
+        (OwnReorder(), "OwnReorder, which has its own reorder_cache"),
+        (EncoderDecoderCache(DynamicCache(), DynamicCache()), "EncoderDecoderCache has none"),
+        (DynamicCache(offloading=True), "offloaded cache"),
+        (model(ids[:1]).cache, "holds 1 sequences"),
+    ]
+    for cache, message in refused:
+        length = cache.get_seq_length()
+        with pytest.raises(ValueError, match=message):
+            model(ids, cache=cache)
+        assert cache.get_seq_length() == length
