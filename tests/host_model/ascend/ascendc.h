@@ -1,4 +1,5 @@
 // The part of AscendC and of TileLang's `simd_inst.h` that the kernels use. Anything else fails to compile.
+// Meanings and ranges follow the `c_api` headers of Huawei's asc-devkit, for architecture 3510.
 #pragma once
 #include <stdint.h>
 

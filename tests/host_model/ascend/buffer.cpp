@@ -47,7 +47,8 @@ int64_t access(const void* address, int64_t bytes, int alignment, pipes::Instruc
       block.reads[now.pipe] = now.number;
       continue;
     }
-    for (int pipe = 0; pipe < pipes::kCount; ++pipe) require_finished({pipe_t(pipe), block.reads[pipe]}, "read", now, at);
+    for (int pipe = 0; pipe < pipes::kCount; ++pipe)
+      require_finished({pipe_t(pipe), block.reads[pipe]}, "read", now, at);
     block.write = now;
   }
   return start;

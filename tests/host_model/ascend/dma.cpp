@@ -23,8 +23,8 @@ void require_apart(const Burst& burst, const std::deque<Burst>& others) {
   for (const Burst& other : others)
     if (burst.start < other.end && other.start < burst.end &&
         !pipes::has_finished(other.instruction, burst.instruction.pipe))
-      fail("pipe hazard: %s may reach global memory before %s has finished with it", pipes::name(burst.instruction.pipe),
-           pipes::name(other.instruction.pipe));
+      fail("pipe hazard: %s may reach global memory before %s has finished with it",
+           pipes::name(burst.instruction.pipe), pipes::name(other.instruction.pipe));
 }
 
 void forget_finished() {
@@ -36,13 +36,15 @@ void forget_finished() {
 
 // The ranges of the instruction's fields. The compact mode, whose rows aren't aligned in the buffer, isn't modelled.
 void check_fields(int64_t bursts, int64_t length, int64_t global_stride, int64_t buffer_stride) {
-  if (bursts < 1 || bursts >= 1 << 12 || length < 1 || length >= 1 << 21 || global_stride < 0 ||
+  if (bursts < 1 || bursts >= 1 << 21 || length < 1 || length >= 1 << 21 || global_stride < 0 ||
       global_stride >= 1ll << 40 || buffer_stride < 0 || buffer_stride >= 1 << 21)
     fail("DMA field out of range: %ld bursts of %ld bytes, with strides %ld and %ld", bursts, length, global_stride,
          buffer_stride);
 }
 
-int64_t whole_blocks(int64_t bytes) { return (bytes + buffer::kBlockBytes - 1) / buffer::kBlockBytes * buffer::kBlockBytes; }
+int64_t whole_blocks(int64_t bytes) {
+  return (bytes + buffer::kBlockBytes - 1) / buffer::kBlockBytes * buffer::kBlockBytes;
+}
 
 }  // namespace
 

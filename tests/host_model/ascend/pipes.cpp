@@ -38,7 +38,7 @@ const char* name(pipe_t pipe) { return std::array{"MTE2", "V", "MTE3"}[pipe]; }
 Instruction issue(pipe_t pipe) { return {pipe, ++core.issued[pipe]}; }
 
 bool has_finished(Instruction earlier, pipe_t pipe) {
-  // The hardware orders vector functions. Two transfers of one DMA pipe may overlap.
+  // Vector functions run in order (TileLang's own scheduler relies on it). Two transfers of one DMA pipe may overlap.
   return (earlier.pipe == PIPE_V && pipe == PIPE_V) || earlier.number <= core.known[pipe][earlier.pipe];
 }
 

@@ -25,7 +25,8 @@ bool has(uint64_t lanes, int lane) { return lanes >> lane & 1; }
 template <class T, class Operation, class... Sources>
 Vector<T> each_lane(Mask mask, Operation operation, const Vector<Sources>&... sources) {
   Vector<T> result;
-  for (int lane = 0; lane < kLanes; ++lane) result.lanes[lane] = bit_cast<Bits<T>>(T(operation(lane_of(sources, lane)...)));
+  for (int lane = 0; lane < kLanes; ++lane)
+    result.lanes[lane] = bit_cast<Bits<T>>(T(operation(lane_of(sources, lane)...)));
   if (~mask.lanes)
     for (int lane = 0; lane < kLanes; ++lane) result.lanes[lane] *= has(mask.lanes, lane);
   result.undefined = (sources.undefined | ... | 0) & mask.lanes | mask.undefined;
@@ -155,14 +156,14 @@ void vmula(vector_f32* sum, Floats a, Floats b, Mask mask, Mode) {
   *sum = each_lane<float>(mask, [](double sum, double a, double b) { return sum + a * b; }, *sum, a, b);
 }
 
-// Adds neighbours in a tree, into lane 0.
+// Adds neighbours in a tree, into lane 0. The other lanes become zero.
 vector_f32 vcadd(Floats a, Mask mask, Mode) {
   vector_f32 terms = each_lane<float>(mask, [](float a) { return a; }, a), result = {};
   for (int count = kLanes / 2; count; count /= 2)
     for (int lane = 0; lane < count; ++lane)
       terms.lanes[lane] = bit_cast<uint32_t>(lane_of(terms, 2 * lane) + lane_of(terms, 2 * lane + 1));
   result.lanes[0] = terms.lanes[0];
-  result.undefined = terms.undefined ? ~0ull : ~1ull;  // nothing is promised about the other lanes
+  result.undefined = terms.undefined != 0;
   return result;
 }
 

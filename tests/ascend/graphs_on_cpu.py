@@ -1,0 +1,82 @@
+"""Runs the graph scenarios through `npugraph_ex`'s own passes, and the graphs they give on the host model.
+
+torch_npu can't be imported without CANN. Its compiler is plain Python, so that is loaded alone from the unpacked wheel.
+"""
+
+import contextlib
+import importlib
+import sys
+from functools import partial
+from pathlib import Path
+from unittest.mock import MagicMock, patch
+
+import torch
+
+from engram.kernels import devices
+from tests.ascend.graph_scenarios import SCENARIOS, each_call
+from tests.host_model.ascend import ModelBackend
+
+
+class Spy(ModelBackend):
+    """Records the scalars of each launch."""
+
+    checks_first_use = False
+
+    def __init__(self):
+        super().__init__(cores=3, edit=str)
+        self.launches = []
+
+    def load(self, spec, device):
+        kernel = super().load(spec, device)
+
+        def launch(tensors, scalars):
+            self.launches.append(scalars)
+            kernel(tensors, scalars)
+
+        return launch
+
+
+def import_compiler(wheel):
+    importlib.import_module("torch._inductor.compile_fx")  # before it can see the stand-ins
+    torch.npu = MagicMock(**{"is_available.return_value": False})
+    sys.modules["torch_npu"] = MagicMock(npu=torch.npu)
+    sys.path.append(str(wheel / "torch_npu" / "dynamo"))
+    return importlib.import_module("npugraph_ex")
+
+
+@contextlib.contextmanager
+def watch_graphs(npugraph_ex, spy):
+    """Give a list that gains each compiled graph that runs, and a set that gains its kernels' worker counts."""
+    graph_type = npugraph_ex.npu_fx_compiler._CompiledFxGraph
+    run_graph, graphs, workers = graph_type.__call__, [], set()
+
+    def watched(graph, *inputs):
+        spy.launches.clear()
+        outputs = run_graph(graph, *inputs)
+        graphs.append(graph)
+        workers.update(scalars.workers for scalars in spy.launches if hasattr(scalars, "workers"))
+        return outputs
+
+    with patch.object(graph_type, "__call__", watched):
+        yield graphs, workers
+
+
+def main(wheel):
+    npugraph_ex = import_compiler(wheel)
+    options = {"force_eager": True, "pattern_fusion_pass": False}
+    backend = npugraph_ex.get_npu_backend()
+    compile = partial(torch.compile, backend=backend, fullgraph=True, dynamic=False, options=options)
+    for name, scenario_type in SCENARIOS.items():
+        devices.backends["cpu"] = spy = Spy()
+        scenario, seen = scenario_type("cpu", compile), set()
+        for kind, problem, cores in each_call(scenario):
+            with watch_graphs(npugraph_ex, spy) as (graphs, workers):
+                scenario.check(problem, cores)
+            assert (len(graphs), workers) == (scenario.graphs, {cores}), (name, kind)
+            assert seen.isdisjoint(graphs) if kind == "first" else seen.issuperset(graphs), (name, kind)
+            seen.update(graphs)
+        print(name)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,148 @@
+"""What only Ascend's kernels promise: their traffic, their use of the unified buffer, and their check at first use."""
+
+import itertools
+
+import pytest
+import torch
+from torch import bfloat16, float16, float32
+
+from engram.functional import selection, self_check
+from engram.kernels import contracts, devices, launch_gate
+from engram.kernels.ascend import conv_backward, conv_forward, gate_backward, gate_forward, lowering
+from engram.kernels.ascend.backend import lower
+from engram.kernels.backend import KernelUnavailableError
+from tests import problems
+from tests.conv_problems import ConvProblem
+from tests.host_model.ascend import make_backend
+
+CPU = torch.device("cpu")
+BUDGET = 248 * 1024
+DTYPE_PAIRS = (bfloat16, bfloat16), (float32, bfloat16), (float32, float32)
+
+
+def activation_bytes(traffic):
+    both = traffic.read + traffic.written
+    return sum(count for name, count in both.items() if name not in ("weight", "weight_embed", "partial"))
+
+
+@pytest.mark.parametrize(
+    ("hc_mult", "width", "dtype", "kv_dtype"),
+    [
+        (4, 768, bfloat16, bfloat16),
+        (2, 1000, float16, float16),
+        (1, 2560, float32, bfloat16),
+        (4, 4096, bfloat16, bfloat16),
+        (4, 7168, bfloat16, bfloat16),
+        (16, 7168, float32, float32),
+    ],
+)
+def test_activations_cross_the_bus_once(hc_mult, width, dtype, kv_dtype):
+    problem, model = problems.make((5,), hc_mult, width, dtype, kv_dtype), make_backend()
+    x, kv, hidden, embed = problem.x, problem.kv, problem.hidden, problem.embed
+    _, stats = launch_gate.forward(model.load, x, kv, None, hidden, embed, None, 1e-20, 1e-6, True, False, 2)
+    assert 1 <= activation_bytes(model.traffic) / (2 * x.nbytes + kv.nbytes) <= 1.05
+    if hc_mult <= 4:
+        assert model.traffic.read["weight"] == 2 * hidden.nbytes  # once for each core
+    launch_gate.backward(model.load, problem.grad_out, x, kv, None, hidden, None, stats, 1e-6, True, [True] * 4, 2)
+    assert 1 <= activation_bytes(model.traffic) / (3 * x.nbytes + 2 * kv.nbytes) <= 1.05
+
+
+def test_every_shape_has_a_layout_and_up_to_7168_it_keeps_its_rows():
+    widths = 1, 129, 768, 1000, 2560, 4097, 5120, 7167, 7168, 16384, 65535, 65536
+    for width, hc_mult, dtypes, residual in itertools.product(widths, range(1, 17), DTYPE_PAIRS, (True, False)):
+        shape = width, hc_mult, *dtypes, residual
+        for layout in (
+            gate_forward.choose_layout(contracts.GateForwardSpec(*shape)),
+            gate_forward.choose_layout(contracts.GateForwardSpec(*shape, float32)),
+            gate_backward.choose_layout(contracts.GateBackwardSpec(*shape)),
+        ):
+            assert layout.size <= BUDGET
+            assert layout.plan.keeps_rows or width > 7168, shape
+    for width, taps, dtype in itertools.product(widths, range(1, 9), (bfloat16, float32)):
+        assert conv_forward.choose_layout(contracts.ConvForwardSpec(width, 16, taps, 8, dtype, True)).size <= BUDGET
+        assert conv_backward.choose_layout(contracts.ConvBackwardSpec(width, 16, taps, 8, dtype)).size <= BUDGET
+
+
+@pytest.mark.parametrize(
+    ("kernel", "spec"),
+    [
+        (gate_forward, contracts.GateForwardSpec(7168, 4, bfloat16, bfloat16, True, float32)),
+        (gate_backward, contracts.GateBackwardSpec(7168, 4, bfloat16, bfloat16, True)),
+        (conv_forward, contracts.ConvForwardSpec(2560, 4, 4, 3, bfloat16, True)),
+        (conv_backward, contracts.ConvBackwardSpec(2560, 4, 4, 3, bfloat16)),
+    ],
+)
+def test_tilelang_allocates_what_the_layout_counted(kernel, spec):
+    assert lower(spec).buffer_bytes == kernel.choose_layout(spec).size
+
+
+def test_a_kernel_over_the_budget_is_refused_at_build_time(monkeypatch, tmp_path):
+    monkeypatch.setenv("ENGRAM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(lowering, "UNIFIED_BUFFER_BYTES", 1024)
+    with pytest.raises(KernelUnavailableError, match=r"needs \d+ bytes of unified buffer, and a core has 1024"):
+        lower(contracts.FusedWeightSpec(float32))
+
+
+# Each takes a path through the kernels that the cases shared with the other back ends don't.
+LAYOUT_CASES = {
+    "streams-in-groups": {"hc_mult": 4, "width": 7168},
+    "one-stream-a-step": {"hc_mult": 13, "width": 3001, "kv_dtype": float16, "weight_dtype": bfloat16},
+    "rows-read-twice": {"hc_mult": 2, "width": 50_001, "dtype": bfloat16},
+}
+
+
+@pytest.mark.parametrize("case", LAYOUT_CASES)
+def test_layouts_of_wide_rows(use_backend, nan_filled, case):
+    spy = use_backend(make_backend(cores=2))
+    problem = problems.make((6,), masked=True, **LAYOUT_CASES[case])
+    problem.check(problem.run())
+    assert len(spy.launches) == 4
+
+
+@pytest.mark.parametrize("kernel_size", [2, 4])
+def test_a_convolution_over_many_runs_and_tiles(use_backend, nan_filled, kernel_size):
+    """These have loops of zero or one turns: over the rows before a run, and over a last tile of 60 columns."""
+    spy = use_backend(make_backend())
+    problem = ConvProblem(length=150, past=80, hc_mult=1, width=700, packed=True, kernel_size=kernel_size)
+    problem.check(problem.run())
+    assert len(spy.launches) == 2
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        *(contracts.FusedWeightSpec(dtype) for dtype in (bfloat16, float16, float32)),
+        *(contracts.GradWeightReduceSpec(dtype) for dtype in (bfloat16, float16, float32)),
+        contracts.GateForwardSpec(1, 1, float32, float32, True, float32),
+        contracts.GateForwardSpec(1000, 2, float16, float16, True, float16),
+        contracts.GateForwardSpec(7168, 4, bfloat16, bfloat16, False, float32),
+        contracts.GateForwardSpec(65536, 1, float32, float32, True, float32),
+        contracts.GateBackwardSpec(1, 1, float32, float32, True),
+        contracts.GateBackwardSpec(1000, 2, float16, float16, True),
+        contracts.GateBackwardSpec(7168, 4, bfloat16, bfloat16, False),
+        contracts.GateBackwardSpec(65536, 1, float32, float32, True),
+        contracts.ConvForwardSpec(2560, 4, 4, 3, bfloat16, True),
+        contracts.ConvForwardSpec(1001, 1, 2, 4, float16, False),
+        contracts.ConvBackwardSpec(2560, 4, 4, 3, bfloat16),
+        contracts.ConvBackwardSpec(1001, 1, 2, 4, float16),
+    ],
+    ids=lambda spec: "-".join(map(str, [type(spec).__name__, *vars(spec).values()])).replace("torch.", ""),
+)
+def test_the_check_at_first_use_passes(spec):
+    model = make_backend()
+    self_check.verify(spec, model.load(spec, CPU), CPU)
+    assert model.traffic.written.total()
+
+
+def test_wrong_arithmetic_never_trains(monkeypatch):
+    def spoil_backward(source):
+        return source.replace("simd_inst::vneg(", "simd_inst::vsqrt(") if "gate_backward" in source else source
+
+    monkeypatch.setitem(devices.backends, "cpu", make_backend(edit=spoil_backward))
+    monkeypatch.setattr(selection, "_warned", set())
+    problem = problems.make()
+    with pytest.raises(KernelUnavailableError, match=r"GateBackwardSpec.* differs from the reference"):
+        problem.run()
+    monkeypatch.setenv("ENGRAM_BACKEND", "auto")
+    with pytest.warns(RuntimeWarning, match="differs from the reference"):
+        problem.check(problem.run())
