@@ -2,6 +2,8 @@
 #pragma once
 #include "convert.h"
 
+template <class T> INLINE T* at(T* start, int64_t offset) { return start + offset; }
+
 template <class T> INLINE Lanes<T> read(const T* from, int64_t count) {
   using Part = typename Lanes<T>::Part;
   Lanes<T> a;
@@ -25,11 +27,13 @@ template <class T> INLINE Lanes<T> read(const T* from, int64_t count) {
 
 // A streaming store spares memory the read of a line that is about to be overwritten.
 template <class Part> INLINE void write_part(void* to, Part part, [[maybe_unused]] bool streaming) {
+#if defined(HAS_AVX512)
+  if constexpr (sizeof part == 64)
+    if (streaming && uintptr_t(to) % 64 == 0) return _mm512_stream_si512((__m512i*)to, __m512i(part));
+#endif
 #if defined(HAS_AVX512) || defined(ENGRAM_AVX2)
-  if (streaming && uintptr_t(to) % sizeof part == 0) {
-    if constexpr (sizeof part == 32) return _mm256_stream_si256((__m256i*)to, __m256i(part));
-    else return _mm512_stream_si512((__m512i*)to, __m512i(part));
-  }
+  if constexpr (sizeof part == 32)
+    if (streaming && uintptr_t(to) % 32 == 0) return _mm256_stream_si256((__m256i*)to, __m256i(part));
 #endif
   memcpy(to, &part, sizeof part);
 }
@@ -56,6 +60,10 @@ INLINE void finish_stores() {
 }
 
 template <class Real, class Format, class Stored> INLINE Lanes<Real> load(const Stored* from, int64_t count) {
+#if defined(ENGRAM_AVX2)
+  if constexpr (sizeof(Stored) == 2)
+    if (__builtin_constant_p(count) && count == LANES) return Convert<Real, float>::apply(widen(from, Format{}));
+#endif
   return decode<Real, Format>(read(from, count));
 }
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import platform
 import struct
 from pathlib import Path
@@ -35,7 +36,7 @@ class CpuBackend:
             raise KernelUnavailableError(
                 f"{error}. Set ENGRAM_CACHE_DIR to a folder from which libraries may be loaded."
             ) from error
-        launch.restype = None
+        launch.restype = ctypes.c_bool
         return _bind(spec, launch)
 
     def build(self, spec: Spec, target: str) -> Build:
@@ -52,27 +53,36 @@ def _fields(spec: Spec) -> dict[str, str]:
     fields = dict.fromkeys(tensors._fields, "P")
     fields |= {name: "d" if kind is float else "q" for name, kind in scalars.__annotations__.items()}
     # The elementwise kernels have no `workers` of their own, and take one per thread.
-    return fields | {"scratch": "P", "D": "q", "threads": "q", "own_workers" if "workers" in fields else "workers": "q"}
+    return fields | dict.fromkeys(("D", "scratch_bytes", "threads", "spare" if "workers" in fields else "workers"), "q")
+
+
+def _scratch_bytes(spec: Spec) -> int:
+    """For each thread."""
+    if isinstance(spec, contracts.GateForwardSpec) and spec.weight_dtype:
+        return spec.hc_mult * spec.hidden_size * contracts.compute_dtype(spec.dtype, spec.kv_dtype).itemsize
+    if isinstance(spec, contracts.ConvBackwardSpec):
+        rows = (spec.kernel_size - 1) * spec.dilation + 2
+        return rows * spec.hidden_size * contracts.compute_dtype(spec.dtype).itemsize
+    return 0
 
 
 def _bind(spec: Spec, launch: Any) -> Kernel:
     pack = struct.Struct("P" + "".join(_fields(spec).values())).pack
-    width = getattr(spec, "hidden_size", 1)
+    width, scratch_bytes = getattr(spec, "hidden_size", 1), _scratch_bytes(spec)
     row = width * getattr(spec, "hc_mult", 1)
     convolution = isinstance(spec, contracts.ConvForwardSpec | contracts.ConvBackwardSpec)
-    scratch_rows = (spec.kernel_size - 1) * spec.dilation + 2 if isinstance(spec, contracts.ConvBackwardSpec) else 0
 
     def kernel(tensors: Any, scalars: Any) -> None:
         items = scalars[0] * scalars.length if convolution else scalars[0]
         team = threads.count(items * row, min(items, getattr(scalars, "workers", items)))
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        scratch = tensors.partial.new_empty(scalars.workers, scratch_rows, width) if scratch_rows else None
-        address = 0 if scratch is None else scratch.data_ptr()
-        launch(pack(threads.OPENMP_ADDRESS, *pointers, *scalars, address, width, team, team))
+        if not launch(pack(threads.OPENMP_ADDRESS, *pointers, *scalars, width, scratch_bytes, team, team)):
+            raise MemoryError(f"can't allocate {scratch_bytes} bytes of scratch space for each of {team} threads")
 
     return kernel
 
 
+@functools.lru_cache(maxsize=1)  # an ahead-of-time build asks once for each tier
 def _generate(spec: Spec) -> str:
     from engram.kernels.cpu import source  # imports tilelang, which a warm start never needs
 

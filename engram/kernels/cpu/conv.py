@@ -207,7 +207,7 @@ def conv_backward(spec: ConvBackwardSpec) -> Any:
             factor = T.alloc_local((K,), scalar)
             tokens = pinned(batch * length)
             streaming = tokens * D * (H * spec.dtype.itemsize) > STREAMING_BYTES
-            ring = Rows(real, real, scratch, worker * (span + 2) * D, D)  # grad_y of `span + 1` tokens, then grad_n
+            ring = Rows(real, real, scratch, 0, D)  # grad_y of `span + 1` tokens, then grad_n
             Rows(real, real, partial, worker * K * H * D).clear(K * H * D)
             first, last = share(tokens, worker, workers)
             for h in T.serial(T.if_then_else(first < last, H, 0)):

@@ -47,24 +47,35 @@ INLINE Halves narrow(float16 a, fp16) { return halves(_mm512_cvtps_ph(a.part[0],
 
 #elif defined(ENGRAM_AVX2)
 
-INLINE float16 widen(Halves a, bf16) {
-  const __m256i bits = _mm256_permute4x64_epi64(__m256i(a.part[0]), 0xd8);  // unpacking works within 128 bits
+// From memory, where a load can fill both halves of a register and leave one shuffle to do.
+INLINE float16 widen(const uint16_t* from, bf16) {
+  const __m256i spread = _mm256_setr_epi8(-1, -1, 0, 1, -1, -1, 2, 3, -1, -1, 4, 5, -1, -1, 6, 7,  //
+                                          -1, -1, 8, 9, -1, -1, 10, 11, -1, -1, 12, 13, -1, -1, 14, 15);
   float16 result;
-  result.part[0] = __m256(_mm256_unpacklo_epi16(_mm256_setzero_si256(), bits));
-  result.part[1] = __m256(_mm256_unpackhi_epi16(_mm256_setzero_si256(), bits));
+  UNROLLED for (int i = 0; i < result.PARTS; ++i)
+    result.part[i] = __m256(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((__m128i*)from + i)), spread));
   return result;
 }
-INLINE float16 widen(Halves a, fp16) {
+INLINE float16 widen(const uint16_t* from, fp16) {
   float16 result;
-  result.part[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(a.part[0])));
-  result.part[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(a.part[0]), 1));
+  UNROLLED for (int i = 0; i < result.PARTS; ++i) result.part[i] = _mm256_cvtph_ps(_mm_loadu_si128((__m128i*)from + i));
   return result;
 }
+template <class Format> INLINE float16 widen(Halves a, Format format) { return widen((const uint16_t*)&a, format); }
+
+// Rounds all 16 lanes at once, as 16-bit halves. Only results of arithmetic come here, so every NaN is quiet.
 INLINE Halves narrow(float16 a, bf16) {
-  const Words words = round_to_bf16(a);
-  const __m256i packed = _mm256_packus_epi32(__m256i(words.part[0]), __m256i(words.part[1]));
+  const __m256i apart = _mm256_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,  //
+                                         0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+  const __m256i first = _mm256_shuffle_epi8(__m256i(a.part[0]), apart);
+  const __m256i second = _mm256_shuffle_epi8(__m256i(a.part[1]), apart);
+  const __m256i low = _mm256_unpacklo_epi64(first, second), high = _mm256_unpackhi_epi64(first, second);
+  const auto bias = __m256i((Halves::Part(high) & 1) | 0x7ffe);
+  const __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(low, bias), 15);  // of low + 0x7fff + (high & 1)
+  // Saturating and taking the maximum keep the NaNs 0xffff and 0x7fff from wrapping round to zero.
+  const __m256i rounded = _mm256_max_epi16(_mm256_adds_epu16(high, carry), high);
   Halves result;
-  result.part[0] = Halves::Part(_mm256_permute4x64_epi64(packed, 0xd8));
+  result.part[0] = Halves::Part(_mm256_permute4x64_epi64(rounded, 0xd8));  // shuffles work within 128 bits
   return result;
 }
 INLINE Halves narrow(float16 a, fp16) {

@@ -24,7 +24,7 @@ from engram.kernels.cpu.simd import (
     sweep,
     token_start,
 )
-from engram.kernels.cpu.weights import fuse
+from engram.kernels.cpu.weights import store_fused
 from engram.kernels.formulas import Expr
 
 
@@ -32,17 +32,14 @@ def gate_forward(spec: GateForwardSpec) -> Any:
     H = spec.hc_mult
     real = compute_dtype(spec.dtype, spec.kv_dtype)
     scalar = scalar_type(real)
-    weight_dtype = spec.weight_dtype or real
-
-    def load_weight(d: Expr, n: Expr, weights: tuple[Rows, Rows, Expr]) -> Expr:
-        return fuse(d, n, *weights) if spec.weight_dtype else weights[0].load(d, n)
+    weight_dtype, fusing = spec.weight_dtype or real, spec.weight_dtype is not None
 
     @T.macro
-    def add_products(d: Expr, n: Expr, sums: Any, xs: Rows, ks: Rows, weights: Any, upcoming: Rows) -> None:
+    def add_products(d: Expr, n: Expr, sums: Any, xs: Rows, ks: Rows, ws: Rows, upcoming: Rows) -> None:
         upcoming.prefetch(d)
         x = xs.load(d, n)
         k = ks.load(d, n)
-        sums[0] = fma(x * load_weight(d, n, weights), k, sums[0])
+        sums[0] = fma(x * ws.load(d, n), k, sums[0])
         sums[1] = fma(x, x, sums[1])
         sums[2] = fma(k, k, sums[2])
 
@@ -69,6 +66,7 @@ def gate_forward(spec: GateForwardSpec) -> Any:
         gate: memory(real),
         rstd_x: memory(real),
         rstd_k: memory(real),
+        scratch: memory(real),
         tokens: T.int64,
         inner_tokens: T.int64,
         x_outer: T.int64,
@@ -97,9 +95,13 @@ def gate_forward(spec: GateForwardSpec) -> Any:
             stats = T.alloc_local((4, H), scalar)  # dot, g, rstd_x, rstd_k
             width = T.cast(D, scalar)
             streaming = tokens * D * (H * spec.dtype.itemsize) > STREAMING_BYTES
-            hidden = Rows(real, weight_dtype, weight, 0, D)
-            embed = Rows(real, weight_dtype, weight_embed, 0, D)
             first, last = share(tokens, worker, workers)
+            ws = Rows(real, real, scratch if fusing else weight, 0, D)
+            if fusing:
+                hidden, embed = Rows(real, weight_dtype, weight, 0), Rows(real, weight_dtype, weight_embed, 0)
+                sweep(
+                    (0, T.if_then_else(first < last, H * D, 0)), store_fused, hidden, embed, T.cast(shift, scalar), ws
+                )
             for t in T.serial(first, last):
                 after = T.min(t + 1, last - 1)
                 xs = Rows(real, spec.dtype, x, token_start(t, inner_tokens, x_outer, x_inner), x_stream)
@@ -116,8 +118,7 @@ def gate_forward(spec: GateForwardSpec) -> Any:
                 )
                 if masked == 0 or mask[t] != 0:
                     for h in T.serial(H):
-                        weights = hidden[h], embed[h], T.cast(shift, scalar)
-                        sum_row(sums, D, add_products, xs[h], ks[h], weights, next_ks[h])
+                        sum_row(sums, D, add_products, xs[h], ks[h], ws[h], next_ks[h])
                         stats[0, h] = sums[0]
                         stats[2, h] = formulas.inverse_rms(sums[1], width, T.cast(eps, scalar))
                         stats[3, h] = formulas.inverse_rms(sums[2], width, T.cast(eps, scalar))

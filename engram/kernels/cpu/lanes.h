@@ -1,22 +1,17 @@
 // The 16-lane vectors that TileLang's generated code calls `float16` and `double16`, held in native registers.
 #pragma once
-#include <math.h>
 #include <stdint.h>
 #include <string.h>
+
+#include "intrinsics.h"
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
-#if defined(ENGRAM_AVX512) || defined(ENGRAM_AVX512BF16)
-#define HAS_AVX512
-#include <immintrin.h>
+#if defined(HAS_AVX512)
 constexpr int REGISTER_BYTES = 64;
 #elif defined(ENGRAM_AVX2)
-#include <immintrin.h>
 constexpr int REGISTER_BYTES = 32;
-#elif defined(ENGRAM_NEON)
-#include <arm_neon.h>
-constexpr int REGISTER_BYTES = 16;
 #else
 constexpr int REGISTER_BYTES = 16;
 #endif

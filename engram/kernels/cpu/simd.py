@@ -69,7 +69,8 @@ class Rows:
         return Rows(self.real, self.dtype, self.buffer, self.start + index * self.stride, self.stride, self.streaming)
 
     def address(self, d: Expr) -> Expr:
-        return T.address_of(self.buffer[self.start + d])
+        # As an index, the offset would double the time to lower: TileLang would try to prove its range.
+        return T.call_pure_extern("handle", "at", T.address_of(self.buffer[0]), self.start + d)
 
     def load(self, d: Expr, count: Expr) -> Expr:
         name = f"load<{_FORMAT[self.real]}, {_FORMAT[self.dtype]}>"

@@ -32,11 +32,11 @@ struct Call {{
 {fields}
 }};
 
-static void work(const Call& call, int64_t worker) {{
+static void work(const Call& call, int64_t worker, void* scratch) {{
   main_kernel({arguments});
 }}
 
-extern "C" void launch(const char* packed) {{ run_workers<Call, work>(packed); }}
+extern "C" bool launch(const char* packed) {{ return Team<Call, work>::run(packed); }}
 """
 
 
@@ -54,5 +54,5 @@ def generate(spec: contracts.Spec, fields: dict[str, str]) -> str:
     return _LIBRARY.format(
         kernel=kernel,
         fields="\n".join(f"  {_C_TYPES[code]} {name};" for name, code in fields.items()),
-        arguments=", ".join(name if name == "worker" else f"({kind})call.{name}" for kind, name in parameters),
+        arguments=", ".join(f"({kind}){'call.' if name in fields else ''}{name}" for kind, name in parameters),
     )

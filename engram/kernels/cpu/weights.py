@@ -10,13 +10,9 @@ from engram.kernels.cpu.simd import Rows, memory, program, scalar_type, share, s
 from engram.kernels.formulas import Expr
 
 
-def fuse(d: Expr, count: Expr, hidden: Rows, embed: Rows, shift: Expr) -> Expr:
-    return (hidden.load(d, count) + shift) * (embed.load(d, count) + shift)
-
-
 @T.macro
-def _store_fused(d: Expr, count: Expr, hidden: Rows, embed: Rows, shift: Expr, fused: Rows) -> None:
-    fused.store(d, count, fuse(d, count, hidden, embed, shift))
+def store_fused(d: Expr, count: Expr, hidden: Rows, embed: Rows, shift: Expr, fused: Rows) -> None:
+    fused.store(d, count, (hidden.load(d, count) + shift) * (embed.load(d, count) + shift))
 
 
 def fused_weight(spec: FusedWeightSpec) -> Any:
@@ -37,7 +33,7 @@ def fused_weight(spec: FusedWeightSpec) -> Any:
             embed = Rows(real, spec.weight_dtype, weight_embed, 0)
             sweep(
                 share(size, worker, workers),
-                _store_fused,
+                store_fused,
                 hidden,
                 embed,
                 T.cast(shift, scalar_type(real)),
