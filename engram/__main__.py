@@ -1,0 +1,38 @@
+"""Check this machine's kernels, or build kernels ahead of time."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from engram.commands import build, check
+from engram.commands.configuration import Configuration, add_options
+from engram.kernels import devices
+from engram.kernels.backend import KernelUnavailableError
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m engram", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    checking = commands.add_parser("check", help="report the set-up, and compare the kernels with the reference")
+    checking.add_argument("--device", help="default: the accelerator if there is one, else the CPU")
+    add_options(checking, hidden_size=1000)
+    building = commands.add_parser("build", help="fill the kernel cache, as far as this machine's tools allow")
+    building.add_argument("--target", required=True, choices=devices.TARGETS)
+    building.add_argument("--source-dir", type=Path, help="also write the generated source here")
+    add_options(building, hidden_size=None)
+    args = parser.parse_args(arguments)
+    try:
+        configuration = Configuration.from_options(args)
+        if args.command == "check":
+            return 0 if check.run(configuration, args.device) else 1
+        build.run(configuration, args.target, args.source_dir)
+    except (ValueError, OSError) as error:
+        commands.choices[args.command].error(str(error))
+    except KernelUnavailableError as error:
+        print(f"FAILED: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,108 @@
+"""`python -m engram check`: reports the set-up, and compares a training step with the reference in fp64."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from engram import __version__
+from engram.commands.configuration import Configuration
+from engram.functional import engram_gate, settings
+from engram.functional.conv import short_conv
+from engram.kernels import cache, contracts, devices
+
+_TOLERANCE = {torch.bfloat16: 2.5e-3, torch.float16: 4e-4, torch.float32: 1e-5, torch.float64: 1e-12}
+_ELEMENTS = 1 << 18  # enough for rounding errors to average out, and for several threads
+
+
+def run(configuration: Configuration, device_name: str | None) -> bool:
+    device, mode = _device(device_name), settings.backend()
+    configuration.check_device(device.type)
+    print(f"engram-gate {__version__}, Python {platform.python_version()}, {', '.join(_versions())}")
+    print(f"Cache: {cache.directory()}{'' if cache.is_writable() else ' (read-only)'}")
+    print(f"Backend: ENGRAM_BACKEND={mode}")
+    name = platform.machine() if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
+    tier = getattr(devices.backend_for(device.type), "tier", None)
+    print(f"Device: {device} ({name}{f', {tier}' if tier else ''}), {settings.num_cores(device)} workers")
+
+    # A fallback would pass, and hide that the kernels can't run.
+    mode = "tilelang" if mode == "auto" else mode
+    passed = _check_gate(configuration, device, mode)
+    if configuration.kernel_size:
+        passed &= _check_conv(configuration, device, mode)
+    subject = "The TileLang kernels" if mode == "tilelang" else "No kernel was run. The fallback's results"
+    print(f"{subject} {'agree' if passed else 'DO NOT AGREE'} with the reference in fp64.")
+    return passed
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        chosen = name or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        device = torch.empty(0, device=chosen).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device must be a device of this machine, but got {name!r}: {error}") from error
+    return device if name or device.type in devices.TARGETS.values() else torch.device("cpu")
+
+
+def _versions() -> list[str]:
+    versions = []
+    for package in ("torch", "tilelang", "torch_npu"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{package} {importlib.metadata.version(package)}")
+    return versions
+
+
+def _streams(configuration: Configuration) -> Tensor:
+    rows = configuration.hc_mult, configuration.hidden_size
+    return torch.randn(2, min(max(_ELEMENTS // (rows[0] * rows[1]), 16), 1024), *rows)
+
+
+def _check_gate(configuration: Configuration, device: torch.device, mode: str) -> bool:
+    width, _, dtype, kv_dtype, _, _ = configuration
+    torch.manual_seed(0)
+    x, real = _streams(configuration), contracts.compute_dtype(dtype, kv_dtype)
+    # The slope is unbounded near z = 0, so the keys lean towards the streams, or away from them.
+    keys = x * torch.randn(*x.shape[:3], 1).sign() * min(1, 5 * width**-0.5) + torch.randn_like(x) * (width > 25) / 2
+    hidden, embed = 1 + torch.rand(2, *x.shape[2:], dtype=real) / 2
+    inputs = {"x": x.to(dtype), "keys": keys.to(kv_dtype), "value": torch.randn_like(x[:, :, 0], dtype=kv_dtype)}
+
+    def gate(x: Tensor, keys: Tensor, value: Tensor, hidden: Tensor, embed: Tensor) -> Tensor:
+        mask = torch.arange(x.shape[1], device=x.device).expand(2, -1) % 7 != 3
+        return engram_gate(x, (keys, value), hidden, embed, token_mask=mask, eps=1.0)
+
+    return _compare("gate", gate, inputs | {"weight_hidden": hidden, "weight_embed": embed}, device, mode)
+
+
+def _check_conv(configuration: Configuration, device: torch.device, mode: str) -> bool:
+    width, hc_mult, dtype, _, kernel_size, dilation = configuration
+    real = contracts.compute_dtype(dtype)
+    inputs = {"u": _streams(configuration).to(dtype), "x": _streams(configuration).to(dtype)}
+    inputs["norm_weight"] = torch.randn(hc_mult, width, dtype=real)
+    inputs["conv_weight"] = torch.randn(hc_mult * width, 1, kernel_size, dtype=real)
+    return _compare("conv", lambda *tensors: short_conv(*tensors, dilation=dilation, eps=1.0), inputs, device, mode)
+
+
+def _compare(
+    op: str, function: Callable[..., Tensor], inputs: dict[str, Tensor], device: torch.device, mode: str
+) -> bool:
+    grad_out = torch.randn_like(inputs["x"])
+    # `torch.func` takes the reference formula, and leaves its gradients to autograd.
+    out, pull_back, *_ = torch.func.vjp(function, *(tensor.double() for tensor in inputs.values()))
+    expected = out, *pull_back(grad_out.double())
+    before, os.environ["ENGRAM_BACKEND"] = settings.backend(), mode
+    try:
+        leaves = [tensor.to(device).detach().requires_grad_() for tensor in inputs.values()]
+        out = function(*leaves)
+        actual = out, *torch.autograd.grad(out, leaves, grad_out.to(device))
+    finally:
+        os.environ["ENGRAM_BACKEND"] = before
+    passed = True
+    for name, got, want in zip(("output", *(f"grad {name}" for name in inputs)), actual, expected, strict=True):
+        error, bound = float((got.detach().cpu().double() - want).norm() / want.norm()), _TOLERANCE[got.dtype]
+        print(f"  {op} {name:20} relative error {error:.1e}  {'ok' if error <= bound else f'FAILED: above {bound}'}")
+        passed &= error <= bound
+    return passed
