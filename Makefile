@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint benchmark sanitize
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/train_transformer.py
+
+test: $(VENV)/.test
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.test
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The CPU kernels under AddressSanitizer, with GCC. Python itself isn't instrumented, so the runtime is preloaded.
+sanitize: $(VENV)/.test
+	CXX="g++ -fsanitize=address -g" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	$(BIN)/pytest -s -k "not model" tests/test_gate_kernels.py tests/test_conv_kernels.py tests/test_properties.py
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch==2.13.0
+	touch $@
+
+$(VENV)/.demo: setup.cfg $(VENV)/.torch
+	$(PIP) -e . tqdm
+	touch $@
+
+# torch_npu is only unpacked, for its graph passes: installed without CANN, it breaks `import torch`.
+$(VENV)/.test: setup.cfg $(VENV)/.torch
+	$(PIP) -e '.[test,lint]'
+	if [ "$$(uname)" = Linux ]; then $(PIP) --no-deps --no-compile --upgrade --target $(VENV)/torch-npu torch-npu==2.13.0; fi
+	touch $@
