@@ -137,7 +137,9 @@ class EngramConfig:
             raise ValueError(f"an Engram config must be an object of keys and values, but got {type(saved).__name__}")
         settings = dict(saved)
         version = settings.pop("format_version", FORMAT_VERSION)
-        if not _is_integer(version) or not 1 <= version <= FORMAT_VERSION:
+        if not _is_integer(version):
+            raise ValueError(f"format_version must be an int, but got {version!r}")
+        if not 1 <= version <= FORMAT_VERSION:
             raise ValueError(
                 f"format_version is {version!r}, but this release of engram-gate reads versions up to {FORMAT_VERSION}"
             )

@@ -33,8 +33,8 @@ class HostTable(OffloadedTable):
         weight = self.weight
         return weight.data_ptr(), weight.dtype, None if weight.is_inference() else weight._version
 
-    def needs_gradient(self) -> bool:
-        return self.weight.requires_grad and torch.is_grad_enabled()
+    def is_learning(self) -> bool:
+        return self.weight.grad is not None or (self.weight.requires_grad and torch.is_grad_enabled())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "HostTable":
         """Follow changes of dtype, but not of device."""

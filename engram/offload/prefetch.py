@@ -32,12 +32,13 @@ class OffloadedTable(Table):
         """Changes when the table's values do."""
         return None
 
-    def needs_gradient(self) -> bool:
+    def is_learning(self) -> bool:
+        """Whether a lookup needs a gradient, or an optimizer has one to apply. A fused step leaves `version` alone."""
         return False
 
     @torch.compiler.disable
     def prefetch(self, rows: Tensor) -> None:
-        if self.needs_gradient():
+        if self.is_learning():
             return
         host_rows = rows.cpu()
         # A thread of its own leaves nothing to shut down, copy or repair after a fork.
@@ -49,7 +50,9 @@ class OffloadedTable(Table):
     @torch.compiler.disable
     def forward(self, rows: Tensor) -> Tensor:
         host_rows = rows.cpu()
-        prefetch = None if self.needs_gradient() else self._take(host_rows, self._source(rows))
+        if self.is_learning():
+            self._pending = ()
+        prefetch = self._take(host_rows, self._source(rows))
         if prefetch is None:
             return self.read(host_rows).to(rows.device)
         values = prefetch.values.result()

@@ -57,6 +57,7 @@ def test_a_bad_value_is_refused_by_key(key, value):
         ('{"hidden_size": 8}', "missing keys.*'vocab_size'"),
         ('{"hidden_size": 8, "vocab_size": 9, "seed": 1, "seed": 2}', "repeated keys.*'seed'"),
         ('{"hidden_size": 8, "vocab_size": 9, "format_version": 2}', "format_version is 2"),
+        ('{"hidden_size": 8, "vocab_size": 9, "format_version": "1"}', "format_version must be an int"),
         ('{"hidden_size": 8, "voc', "not valid JSON"),
         ("[8, 9]", "must be an object"),
     ],

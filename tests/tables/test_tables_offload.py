@@ -112,6 +112,26 @@ def test_a_prefetch_does_not_outlive_a_change_of_the_host_table(mode):
         assert torch.equal(layer(hidden, ids), newer(hidden, ids))
 
 
+def test_a_prefetch_does_not_outlive_a_fused_optimizer_step():
+    layer = to_host(random_layer("deepseek_v41"))
+    optimizer = torch.optim.AdamW(layer.parameters(), fused=True)
+    hidden, ids, _ = random_inputs()
+
+    @torch.no_grad()
+    def prefetch_and_wait():
+        layer.prefetch(ids)
+        for prefetch in layer.table._pending:
+            prefetch.values.result()
+
+    prefetch_and_wait()
+    layer(hidden, ids).sum().backward()
+    prefetch_and_wait()
+    optimizer.step()
+    optimizer.zero_grad()
+    with torch.no_grad():
+        assert torch.equal(layer.table(layer.hash(ids)), layer.table.weight[layer.hash(ids)])
+
+
 def test_a_host_table_stays_when_the_layer_moves():
     layer = random_layer("paper")
     table, keys = layer.table.weight, list(layer.state_dict())

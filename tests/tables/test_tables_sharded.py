@@ -1,3 +1,4 @@
+import multiprocessing
 import sys
 
 import pytest
@@ -10,8 +11,12 @@ from tests.tables import sharded_checks
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_two_ranks_then_three_then_one(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    # Five ranks share one round of imports.
+    multiprocessing.set_forkserver_preload([sharded_checks.__name__, "torch._dynamo", "torch._inductor.compile_fx"])
     for ranks in (2, 3):
-        torch.multiprocessing.spawn(sharded_checks.run_all, (ranks, tmp_path), nprocs=ranks)
+        torch.multiprocessing.start_processes(
+            sharded_checks.run_all, (ranks, tmp_path), ranks, start_method="forkserver"
+        )
 
     resumed, unbroken = sharded_checks.Training(sparse=True), sharded_checks.Training(sparse=True)
     resumed.resume(tmp_path / "fsdp-True")

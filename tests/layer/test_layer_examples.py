@@ -1,0 +1,69 @@
+"""The two training examples, as a user starts them."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def train_transformer(monkeypatch, tmp_path, capsys):
+    def run(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["train_transformer.py", *arguments])
+        runpy.run_path(str(EXAMPLES / "train_transformer.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def torchrun(ranks, folder, example, *arguments):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", f"--nproc-per-node={ranks}"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    if ranks > torch.accelerator.device_count():
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": ""}
+    command = [sys.executable, *launcher, EXAMPLES / example, *arguments]
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def validation_losses(output):
+    assert output.count("gives equal logits") == 1
+    return [float(loss) for loss in re.findall(r"^with(?:out)? memory +([\d.]+)", output, re.MULTILINE)]
+
+
+def test_the_memory_helps_and_two_ranks_train_as_one_does(train_transformer, tmp_path):
+    alone = validation_losses(train_transformer("--steps", "15"))
+    assert alone[1] < alone[0] < 4.5
+    assert (tmp_path / "out" / "transformer.pt").is_file()
+    together = validation_losses(torchrun(2, tmp_path, "train_transformer.py", "--steps", "15"))
+    assert together == pytest.approx(alone, abs=0.003)
+
+
+def test_any_bytes_are_text(train_transformer, tmp_path):
+    (tmp_path / "my bytes").write_bytes((bytes(range(256)) * 3)[:650])
+    assert len(validation_losses(train_transformer("--text", "my bytes", "--steps", "1"))) == 2
+
+
+@pytest.mark.parametrize(("name", "message"), [("absent", "No such file.*absent"), ("short", "has 649 bytes")])
+def test_a_missing_or_short_text_is_refused(train_transformer, tmp_path, capsys, name, message):
+    (tmp_path / "short").write_bytes(b"a" * 649)
+    with pytest.raises(SystemExit):
+        train_transformer("--text", name)
+    assert re.search(message, capsys.readouterr().err)
+
+
+def test_the_sharded_example_resumes_on_another_number_of_ranks(tmp_path):
+    first = torchrun(2, tmp_path, "train_sharded.py", "--rows-per-head", "100", "--steps", "5")
+    assert "rank 1 holds 330 of 660 rows" in first
+    second = torchrun(1, tmp_path, "train_sharded.py", "--rows-per-head", "100", "--steps", "6", "--resume")
+    before, after = (float(re.search(r"loss ([\d.]+)", output)[1]) for output in (first, second))
+    assert "step 6" in second and after < before < 5.4
