@@ -54,7 +54,7 @@ def find_decoder(wrapped: Any) -> Decoder:
     if model.main_input_name != "input_ids":
         raise _unsupported(model, f"it takes {model.main_input_name}")
     path, blocks = find_blocks(model)
-    embeddings = model.get_input_embeddings().weight
+    embeddings: Any = model.get_input_embeddings().weight
     if embeddings.is_meta:
         raise ValueError("model must have its weights in memory, but its embeddings are on meta or offloaded")
 

@@ -11,6 +11,7 @@ from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
 
 from engram.functional.hash import NO_TOKEN
 from engram.hf.checks import require
+from engram.hf.sequences import SKIP_PROBLEM, Sequences
 from engram.modules.layer import Engram
 from engram.modules.state import EngramState
 
@@ -31,6 +32,8 @@ class StaticEngramHistory(StaticLayer):
     """The same at a fixed address. A ring, because a sliding-window cache takes more tokens than its length."""
 
     supports_early_init = False
+    keys: Tensor
+    values: Tensor
 
     def __init__(self, layer_id: int, length: int) -> None:
         super().__init__(length)
@@ -56,7 +59,10 @@ History = EngramHistory | StaticEngramHistory
 def check_cache(cache: Any) -> None:
     name = type(cache).__name__
     if not isinstance(cache, Cache) or not hasattr(cache, "layers"):
-        raise ValueError(f"Engram keeps its state in a cache's layers, and {name} has none")
+        raise ValueError(
+            f"Engram keeps its state in a cache's layers, and {name} has none. "
+            "That rules out continuous batching and cross-attention."
+        )
     for operation in _OPERATIONS:
         if getattr(type(cache), operation) is not getattr(Cache, operation):
             raise ValueError(f"Engram can't follow a {name}, which has its own {operation}")
@@ -80,7 +86,7 @@ def new_history(cache: Cache, layer: Engram) -> History:
 class HistoryState(EngramState):
     """The state for one call: read from the end of a history, to which it then adds the call's tokens."""
 
-    def __init__(self, history: History, layer: Engram, batch_size: int, past: Tensor | int, starts: Tensor | None):
+    def __init__(self, history: History, layer: Engram, batch_size: int, past: Tensor | int, new: Sequences) -> None:
         require(
             history.get_seq_length() == past,
             "Engram has not seen the tokens in this cache: it was filled without Engram, rebuilt from its tensors, or "
@@ -88,15 +94,16 @@ class HistoryState(EngramState):
         )
         blank = layer.new_state(batch_size)
         super().__init__(blank.tokens, blank.gated)
-        self._history, self._starts = history, starts
+        self._history, self._starts = history, new.starts
         self._past = past.to(self.tokens.device) if isinstance(past, Tensor) else past
         self._began = self.tokens.new_zeros(batch_size, 1)
         self.seq_idx = self._began  # the caller numbers sequences by counting `starts`
-        if history.is_initialized and history.keys.numel() > 0:
-            self._recall(_context(layer))
+        if history.keys is not None and history.values is not None and history.keys.numel() > 0:
+            self._recall(history.keys, history.values, _context(layer))
+            if new.skips is not None:
+                require(~new.skips[:, 0] | (self.tokens[:, -1] == NO_TOKEN), SKIP_PROBLEM)
 
-    def _recall(self, context: int) -> None:
-        keys, values = self._history.keys, self._history.values
+    def _recall(self, keys: Tensor, values: Tensor, context: int) -> None:
         if len(keys) != self.batch_size:
             raise ValueError(f"the cache holds {len(keys)} sequences, but input_ids has {self.batch_size}")
         positions = torch.arange(-context, 0, device=keys.device) + self._past

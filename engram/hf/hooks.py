@@ -46,18 +46,18 @@ class _Call:
             check_cache(cache)
             past = cache.get_seq_length()
             self.past = past.clone() if isinstance(past, Tensor) else past  # the first block counts on in place
-        self.real, self.starts = read_sequences(given, config, cache, self.past)
+        self.sequences = read_sequences(given, config, cache, self.past)
         self.new_histories: list[tuple[Cache, History]] = []
 
     def run(self, layer: Engram, hidden_states: Tensor, cache: Cache | None) -> Tensor:
         # In a model that spans devices, a block's inputs are moved only after this hook.
         device = layer.projection.weight.device
-        ids, real, starts = (None if x is None else x.to(device) for x in (self.input_ids, self.real, self.starts))
+        ids, sequences = self.input_ids.to(device), self.sequences.to(device)
         state = None
         if cache is not None:
-            state = HistoryState(self._history(cache, layer), layer, len(hidden_states), self.past, starts)
-        seq_idx = None if starts is None else starts.cumsum(1)
-        return layer(hidden_states.to(device), ids, token_mask=real, seq_idx=seq_idx, state=state)
+            state = HistoryState(self._history(cache, layer), layer, len(hidden_states), self.past, sequences)
+        seq_idx = None if sequences.starts is None else sequences.starts.cumsum(1)
+        return layer(hidden_states.to(device), ids, token_mask=sequences.real, seq_idx=seq_idx, state=state)
 
     def _history(self, cache: Cache, layer: Engram) -> History:
         check_cache(cache)

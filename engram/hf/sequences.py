@@ -1,6 +1,6 @@
 """Reading padding and packing from the arguments of a model's call, so that Engram looks back as attention does."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,33 +12,43 @@ from engram.hf.checks import require
 # Masks written by hand hide a token with anything from -1e4 to -inf.
 _HIDDEN_BELOW = -1e3
 
+SKIP_PROBLEM = (
+    "Engram can't follow an attention_mask in which a token skips the real token before it, as in a tree, a shared "
+    "prefix, or a cache rolled back by masking"
+)
 
-def read_sequences(
-    given: dict[str, Any], config: Any, cache: Cache | None, past: Tensor | int
-) -> tuple[Tensor | None, Tensor | None]:
-    """Which tokens are real, and which start a new sequence: bool `[B, S]` each, or `None` for all and for none.
 
-    `given` holds the call's arguments by name, and `past` tokens came before it.
-    """
+class Sequences(NamedTuple):
+    """Each is bool `[B, S]`."""
+
+    real: Tensor | None = None  # not padding; without it, every token is real
+    starts: Tensor | None = None  # begins a new sequence
+    skips: Tensor | None = None  # continues a sequence but doesn't see the token before it, which must be padding
+
+    def to(self, device: torch.device) -> "Sequences":
+        return Sequences(*(None if each is None else each.to(device) for each in self))
+
+
+def read_sequences(given: dict[str, Any], config: Any, cache: Cache | None, past: Tensor | int) -> Sequences:
+    """`given` holds the call's arguments by name, and `past` tokens came before it."""
     ids, mask, layer_idx = given["input_ids"], given.get("attention_mask"), 0
     if isinstance(mask, dict):
         mask, layer_idx = _widest_mask(mask, config.get_text_config().layer_types)
-    real = starts = None
     if mask is None:
-        starts = _position_jumps(given.get("position_ids"))
+        found = Sequences(starts=_position_jumps(given.get("position_ids")))
     elif isinstance(mask, Tensor) and mask.ndim == 2:
-        real = mask[:, _own_columns(mask, past, ids.shape[1])].bool()
+        found = _read_padding(mask.bool(), _own_columns(mask, past, ids.shape[1]))
     elif isinstance(mask, Tensor) and mask.ndim == 4:
         dropped = 0 if cache is None else cache.get_mask_sizes(ids.shape[1], layer_idx)[1]
-        real, starts = _read_attention_matrix(mask[:, 0], _own_columns(mask, past - dropped, ids.shape[1]))
+        found = _read_matrix(mask[:, 0], _own_columns(mask, past - dropped, ids.shape[1]))
     else:
         came = list(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
         raise ValueError(f"Engram needs an attention_mask that is a tensor with 2 or 4 axes, but got {came}")
 
     if (declared := _declared_starts(given, ids)) is not None:
         require(past == 0, "Engram can't continue a filled cache with seq_idx or cu_seq_lens_q")
-        starts = declared if starts is None else starts | declared
-    return None if real is None else real.expand(ids.shape), None if starts is None else starts.expand(ids.shape)
+        found = Sequences(found.real, declared if found.starts is None else declared | found.starts, found.skips)
+    return Sequences(*(None if each is None else each.expand(ids.shape) for each in found))
 
 
 def _widest_mask(masks: dict[str, Any], layer_types: list[str]) -> tuple[Any, int]:
@@ -49,22 +59,25 @@ def _widest_mask(masks: dict[str, Any], layer_types: list[str]) -> tuple[Any, in
 
 
 def _own_columns(mask: Tensor, first: Tensor | int, count: int) -> Tensor:
+    """Where the call's tokens stand among the mask's keys."""
     require(first + count <= mask.shape[-1], "attention_mask must cover the cached tokens and the new ones")
     return torch.arange(count, device=mask.device) + first
 
 
-def _read_attention_matrix(mask: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
-    """`mask` is `[B, S, keys]`, and token `i` is key `own[i]`."""
+def _read_padding(mask: Tensor, own: Tensor) -> Sequences:
+    real = mask[:, own]
+    return Sequences(real, None, real & ~mask[:, (own - 1).clamp(min=0)])
+
+
+def _read_matrix(mask: Tensor, own: Tensor) -> Sequences:
+    """`mask` is `[B, S, keys]`."""
     sees = mask > _HIDDEN_BELOW if mask.is_floating_point() else mask.bool()
     rows = torch.arange(len(own), device=mask.device)
-    real, sees_previous = sees[:, rows, own], sees[:, rows, (own - 1).clamp(min=0)]
+    real = sees[:, rows, own]
     starts = real & (sees.to(torch.uint8).argmax(-1) == own)
-    branches = real & ~starts & ~sees_previous
-    require(
-        ~(branches[:, 1:] & real[:, :-1]),
-        "Engram can't follow an attention_mask in which a token skips the one before it, as in a tree or shared prefix",
-    )
-    return real, starts
+    skips = real & ~starts & ~sees[:, rows, (own - 1).clamp(min=0)]
+    require(~(skips[:, 1:] & real[:, :-1]), SKIP_PROBLEM)
+    return Sequences(real, starts, skips)
 
 
 def _position_jumps(position_ids: Tensor | None) -> Tensor | None:

@@ -111,6 +111,7 @@ def snapshot(model):
         (base_model, {"layer_ids": (0, 3)}, None, "layer_ids must be from 0 to 2"),
         (trained_model, {"layer_ids": (1,)}, None, "already has Engram"),
         (t5, {}, None, "T5ForConditionalGeneration is not supported: it has an encoder"),
+        (lambda: base_model("bloom"), {}, None, "BloomForCausalLM is not supported: .* keyword arguments"),
         (lambda: base_model("bert"), {}, None, "BertLMHeadModel is not supported"),
         (lambda: base_model().to("meta"), {}, None, "on meta"),
         (lambda: torch.compile(base_model()), {}, None, "already distributed or compiled"),

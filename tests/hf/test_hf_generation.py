@@ -2,7 +2,15 @@ import copy
 
 import pytest
 import torch
-from transformers import DynamicCache, EncoderDecoderCache, StaticCache
+from transformers import (
+    CLIPVisionConfig,
+    DynamicCache,
+    EncoderDecoderCache,
+    GenerationConfig,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+    StaticCache,
+)
 
 from tests.hf.models import FAMILIES, assert_same, base_model, left_padded, tokens, trained_model
 
@@ -61,6 +69,30 @@ def test_other_attention_decodes(family, settings):
         {"cache_implementation": "static", "prefill_chunk_size": 5},
     ):
         assert_same_generation(generate(model, batch, **options), expected)
+
+
+def test_a_prompt_padded_on_the_right():
+    model, batch = trained_model(), left_padded(tokens(2, 6))
+    batch["attention_mask"] = batch["attention_mask"].flip(1)
+    expected = generate(model, batch, use_cache=False)
+    for kind in ("dynamic", "static"):
+        assert_same_generation(generate(model, batch, cache_implementation=kind), expected)
+
+
+def test_a_model_that_embeds_images():
+    """Its decoder gets no ids, and its vision tower has as many blocks."""
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 3, "num_attention_heads": 1}
+    vision = CLIPVisionConfig(**vision, image_size=8, patch_size=4)
+    config = LlavaConfig(text_config=base_model().config, vision_config=vision, image_token_index=1)
+    model = trained_model(base=LlavaForConditionalGeneration(config).eval())
+    batch = {"input_ids": torch.tensor([[5, 1, 1, 1, 1, 6, 7]]), "pixel_values": torch.randn(1, 3, 8, 8)}
+    assert hasattr(model.model.language_model.layers[2], "engram")
+    assert_same_generation(generate(model, batch), generate(model, batch, use_cache=False))
+
+
+def test_continuous_batching_is_refused():
+    with pytest.raises(ValueError, match="continuous batching"):
+        trained_model().generate_batch([[3, 4, 5]], GenerationConfig(max_new_tokens=2))
 
 
 def test_drafted_tokens_are_taken_back():

@@ -64,6 +64,15 @@ def test_packing_by_a_matrix(attention):
     assert_same(model(**packed(), attention_mask=mask).logits[0], logits_alone(model))
 
 
+def test_packing_with_multimodal_positions():
+    model, seen = trained_model("qwen4_exp_text", hc_mult=2, layer_ids=(0,)), []
+    model.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0][0]))
+    batch = packed()
+    model(batch["input_ids"], position_ids=batch["position_ids"].expand(4, -1, -1))
+    logits_alone(model)
+    assert_same(seen[0], torch.cat(seen[1:]))
+
+
 def test_a_cache_continues_only_the_last_packed_sequence():
     model, batch, mask = trained_model(), packed(), block_diagonal()
     cache, pieces = transformers.DynamicCache(), []
@@ -77,12 +86,16 @@ def test_masks_that_engram_cannot_follow():
     model, ids = trained_model(), tokens(1, 4)
     shared_prefix = torch.ones(4, 4).tril().bool()
     shared_prefix[3, 2] = False
-    with pytest.raises(ValueError, match="tree or shared prefix"):
+    with pytest.raises(ValueError, match="skips the real token"):
         model(ids, attention_mask=shared_prefix[None, None])
     with pytest.raises(ValueError, match="BlockMask"):
         model(ids, attention_mask=create_block_mask(lambda b, h, q, k: q >= k, 1, 1, 4, 4, device="cpu"))
     cache = model(ids).cache
     with pytest.raises(ValueError, match="must cover the cached tokens"):
         model(ids, attention_mask=torch.ones_like(ids), cache=cache)
+    with pytest.raises(ValueError, match="rolled back by masking"):
+        model(ids[:, :1], attention_mask=torch.tensor([[1, 1, 1, 0, 1]]), cache=cache)
+    with pytest.raises(ValueError, match="shared prefix"):
+        model(ids[:, 3:], attention_mask=shared_prefix[None, None, 3:], cache=model(ids[:, :3]).cache)
     with pytest.raises(ValueError, match="filled cache with seq_idx"):
         model(ids, seq_idx=torch.ones_like(ids), cache=cache)
