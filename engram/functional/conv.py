@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engram.functional import reference, routing, settings, validation
+from engram.functional.preloading import preload
 from engram.functional.routing import Route
 from engram.functional.selection import find
 from engram.kernels import launch_conv
@@ -120,6 +121,7 @@ def _forward_op(*inputs: Any) -> tuple[Tensor, ...]:
 @_forward_op.register_fake
 def _(*inputs: Any) -> tuple[Tensor, Tensor]:
     _check(_Inputs(*inputs))
+    preload(launch_conv.forward, *inputs)
     u, _, taps, _, past = inputs[:5]
     return u.new_empty((u.shape[0], u.shape[1] - past, *u.shape[2:])), taps.new_empty(u.shape[:3])
 
@@ -146,6 +148,7 @@ def _backward_op(*inputs: Any) -> tuple[Tensor, Tensor]:
 @_backward_op.register_fake
 def _(*inputs: Any) -> tuple[Tensor, Tensor]:
     _check_backward(*inputs)
+    preload(launch_conv.backward, *inputs)
     _, u, taps, _, _, _, num_cores = inputs
     return u.new_empty(u.shape), taps.new_empty((num_cores, *taps.shape))
 

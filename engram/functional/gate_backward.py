@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from engram.functional import reference, settings, validation
+from engram.functional.preloading import preload
 from engram.functional.routing import Route
 from engram.functional.selection import find
 from engram.kernels import launch_gate
@@ -90,6 +91,7 @@ def op(*arguments: Any) -> tuple[Tensor, ...]:
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     inputs = Inputs._make(arguments)
     check(inputs)
+    preload(launch_gate.backward, *inputs[:6], inputs[6:10], *inputs[10:])
     partial = inputs.dot.new_empty((inputs.num_cores, *inputs.weight.shape))
     return tuple(
         like.new_empty(like.shape) if want and like is not None else inputs.x.new_empty(0)

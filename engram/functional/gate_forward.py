@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from engram.functional import reference, settings, validation
+from engram.functional.preloading import preload
 from engram.functional.selection import find
 from engram.kernels import launch_gate
 from engram.kernels.backend import FindKernel
@@ -93,6 +94,7 @@ def op(*inputs: Any) -> tuple[Tensor, ...]:
 @op.register_fake
 def _(x: Tensor, *others: Any) -> tuple[Tensor, ...]:
     shape, real = check(Inputs(x, *others))
+    preload(launch_gate.forward, x, *others)
     return x.new_empty(x.shape), *(x.new_empty(shape, dtype=real) for _ in range(4))
 
 
@@ -115,4 +117,7 @@ def in_place_op(gate: Tensor | None, *inputs: Any) -> None:
         gate.copy_(computed)
 
 
-in_place_op.register_fake(_check_in_place)
+@in_place_op.register_fake
+def _(gate: Tensor | None, *inputs: Any) -> None:
+    _check_in_place(gate, *inputs)
+    preload(launch_gate.forward, *inputs)

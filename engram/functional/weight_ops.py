@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from engram.functional import main_grad, reference, routing, validation
+from engram.functional.preloading import preload
 from engram.functional.routing import Route
 from engram.functional.selection import find
 from engram.kernels import launch_weights
@@ -46,6 +47,7 @@ def fused_weight_op(weight_hidden: Tensor, weight_embed: Tensor, zero_centered: 
 @fused_weight_op.register_fake
 def _(weight_hidden: Tensor, weight_embed: Tensor, zero_centered: bool, dtype: torch.dtype) -> Tensor:
     _check_fuse(weight_hidden, weight_embed, dtype)
+    preload(launch_weights.fuse, weight_hidden, weight_embed, zero_centered, dtype)
     return weight_hidden.new_empty(weight_hidden.shape, dtype=dtype)
 
 
@@ -71,6 +73,7 @@ def grad_w_op(
 @grad_w_op.register_fake
 def _(partial: Tensor, weight_hidden: Tensor, weight_embed: Tensor, zero_centered: bool) -> tuple[Tensor, Tensor]:
     check_partials(partial, weight_hidden, weight_embed)
+    preload(launch_weights.reduce, partial, weight_hidden, weight_embed, zero_centered)
     return partial.new_empty(weight_hidden.shape), partial.new_empty(weight_hidden.shape)
 
 
@@ -90,7 +93,12 @@ def accumulate(
 grad_w_reduce_op = torch.library.custom_op(
     "engram::grad_w_reduce", accumulate, mutates_args=("grad_hidden", "grad_embed")
 )
-grad_w_reduce_op.register_fake(lambda *arguments: check_partials(*arguments[:5]))
+
+
+@grad_w_reduce_op.register_fake
+def _(*arguments: Any) -> None:
+    check_partials(*arguments[:5])
+    preload(launch_weights.reduce, *arguments[:3], arguments[5])
 
 
 def fused_weight(route: Route, hidden: Tensor, embed: Tensor, zero_centered: bool, real: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ from unittest.mock import MagicMock, patch
 
 import torch
 
+from engram.functional import preloading
 from engram.kernels import devices
 from tests.ascend.graph_scenarios import SCENARIOS, each_call
 from tests.host_model.ascend import ModelBackend
@@ -19,8 +20,6 @@ from tests.host_model.ascend import ModelBackend
 
 class Spy(ModelBackend):
     """Records the scalars of each launch."""
-
-    checks_first_use = False
 
     def __init__(self):
         super().__init__(cores=3, edit=str)
@@ -52,7 +51,9 @@ def watch_graphs(npugraph_ex, spy):
 
     def watched(graph, *inputs):
         spy.launches.clear()
-        outputs = run_graph(graph, *inputs)
+        # On a device, a graph's first run is already a capture.
+        with patch.object(spy, "is_capturing", return_value=True):
+            outputs = run_graph(graph, *inputs)
         graphs.append(graph)
         workers.update(scalars.workers for scalars in spy.launches if hasattr(scalars, "workers"))
         return outputs
@@ -63,11 +64,12 @@ def watch_graphs(npugraph_ex, spy):
 
 def main(wheel):
     npugraph_ex = import_compiler(wheel)
+    preloading.DEVICE_TYPES.add("cpu")
     options = {"force_eager": True, "pattern_fusion_pass": False}
     backend = npugraph_ex.get_npu_backend()
     compile = partial(torch.compile, backend=backend, fullgraph=True, dynamic=False, options=options)
     for name, scenario_type in SCENARIOS.items():
-        devices.backends["cpu"] = spy = Spy()
+        devices.backends["cpu"] = spy = Spy()  # a new back end has no kernel loaded
         scenario, seen = scenario_type("cpu", compile), set()
         for kind, problem, cores in each_call(scenario):
             with watch_graphs(npugraph_ex, spy) as (graphs, workers):
