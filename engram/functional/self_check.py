@@ -14,13 +14,12 @@ from engram.kernels.backend import FindKernel, Kernel, KernelUnavailableError
 # Relative L2 error. Both sides round, so these are wider than a kernel's error and far below a fault's.
 _TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-4, torch.float64: 1e-10}
 _WORKERS = 2
-# Tokens, and the elements by which the tensors are misaligned. Each worker must go round its buffers.
-_CASES = ((1, 0), (9, 0), (9, 1))
 
 
 def verify(spec: contracts.Spec, kernel: Kernel, device: torch.device) -> None:
     """Raise `KernelUnavailableError` unless `kernel` agrees with the reference."""
-    for tokens, offset in _CASES:
+    many = _enough_tokens(spec)
+    for tokens, offset in (1, 0), (many, 0), (many, 1):  # `offset` misaligns the tensors by that many elements
         with torch.no_grad():
             actual = list(_run(spec, lambda *_: kernel, _Inputs(device, offset), tokens))
             expected = list(_run(spec, reference_kernels.find, _Inputs(torch.device("cpu"), offset), tokens))
@@ -31,6 +30,13 @@ def verify(spec: contracts.Spec, kernel: Kernel, device: torch.device) -> None:
                     f"the {device.type} kernel for {spec} differs from the reference by {error / size:.1e} on "
                     f"{tokens} tokens. Please report this, with the output of `python -m engram check`."
                 )
+
+
+def _enough_tokens(spec: contracts.Spec) -> int:
+    """Each worker must go round its buffers, and one buffer may hold up to 32 narrow tokens."""
+    if isinstance(spec, contracts.GateForwardSpec | contracts.GateBackwardSpec):
+        return max(9, min(200, 65_536 // (spec.hc_mult * spec.hidden_size)))
+    return 9
 
 
 class _Inputs:
