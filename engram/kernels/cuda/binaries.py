@@ -8,6 +8,7 @@ from typing import Protocol
 from engram.kernels import cache
 from engram.kernels.backend import KernelUnavailableError
 from engram.kernels.contracts import Spec
+from engram.kernels.cuda.plan import Plan
 from engram.kernels.cuda.signatures import Variant, signature_of
 
 SOURCE, BINARY, _MANIFEST = "kernels.cu", "kernels.cubin", "kernels.json"
@@ -40,13 +41,12 @@ def shared_limit(target: str) -> int:
 
 def generate(spec: Spec, target: str) -> tuple[str, list[Variant]]:
     """The source of all of a spec's variants."""
-    return _generate(spec, shared_limit(target))
-
-
-@functools.lru_cache(maxsize=8)
-def _generate(spec: Spec, shared_limit: int) -> tuple[str, list[Variant]]:
     planner = signature_of(spec).planner
-    plan = planner(spec, shared_limit) if planner else None
+    return _generate(spec, planner(spec, shared_limit(target)) if planner else None)
+
+
+@functools.lru_cache(maxsize=64)
+def _generate(spec: Spec, plan: Plan | None) -> tuple[str, list[Variant]]:
     try:
         from engram.kernels.cuda.lowering import lower
 
@@ -54,7 +54,7 @@ def _generate(spec: Spec, shared_limit: int) -> tuple[str, list[Variant]]:
         if plan and plan.width % plan.lanes == 0:
             lowered.append(lower(spec, plan, aligned=True))
     except Exception as error:
-        raise KernelUnavailableError(f"TileLang failed to lower {spec} ({error!r}). Reinstall tilelang.") from error
+        raise KernelUnavailableError(f"TileLang failed to lower {spec} ({error!r}). Please report this.") from error
     return "".join(source for source, _ in lowered), [variant for _, variant in lowered]
 
 

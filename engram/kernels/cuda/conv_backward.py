@@ -37,8 +37,8 @@ class _Backward:
         self.u = Ring(team, args.u, self.halo + plan.stages)
         self.go = Ring(team, args.grad_out, plan.stages)
         self.sums = RowSums(team, count=1, slots=plan.conv_sum_slots(spec.kernel_size))
-        self.waiting = T.alloc_shared((self.halo, plan.elements, plan.threads), "float32") if self.halo else None
-        self.grad_n = T.alloc_local(plan.elements, "float32")
+        # Row `k` has the terms of taps 0 to `k`, so the last is complete.
+        self.grad_n = T.alloc_shared((spec.kernel_size, plan.elements, plan.threads), "float32")
         self.grad_taps = team.zeros(spec.kernel_size * plan.elements)
 
     @macro
@@ -66,9 +66,8 @@ class _Backward:
         start = hold(first_token + (rows - 1 + self.halo) * spec.dilation)  # the token whose `u` step 0 fetches
         rstd = team.zeros(spec.kernel_size)  # of the rows under the taps
         next_rstd = T.alloc_var("float32", init=self.load_rstd(start, stream))
-        for k in T.serial(self.halo):
-            for i in T.serial(plan.elements):
-                self.waiting[k, i, team.thread] = 0.0
+        for k, i in T.grid(spec.kernel_size, plan.elements):
+            self.grad_n[k, i, team.thread] = 0.0
         for step in T.serial(1 - plan.stages, steps):
             team.advance(partial(self.fetch, stream, start, chunk), step, steps)
             if step >= 0:
@@ -104,35 +103,29 @@ class _Backward:
         terms = team.zeros(1)
         for vector in T.unroll(plan.vectors):
             column = team.column(chunk, vector)
-            if team.has(column):
-                taps = T.alloc_local((size, plan.lanes), "float32")
-                n = T.alloc_local((size, plan.lanes), "float32")
-                y = team.zeros(plan.lanes)
-                for k in T.unroll(size):
-                    tap = team.load(self.args.taps, self.row(k, stream), column)
-                    earlier = self.u.read(step - k, vector)
-                    for i in T.unroll(plan.lanes):
-                        taps[k, i] = tap[i]
-                        n[k, i] = earlier[i] * rstd[k]
-                        y[i] = T.Select(has_term[k], fma(tap[i], n[k, i], y[i]), y[i])
-                go = self.go.read(step, vector)
-                u = self.u.read(step - self.halo, vector)
+            # The second test always holds. The branch keeps ptxas from interleaving vectors, which makes it spill.
+            if team.has(column) and self.args.workers != -vector:
+                # Converted one lane at a time: all at once, they would overflow the registers.
+                taps = [team.load(self.args.taps, self.row(k, stream), column) for k in range(size)]
+                u = [self.u.read_bits(step - k, vector) for k in range(size)]
+                go = self.go.read_bits(step, vector)
                 for i in T.unroll(plan.lanes):
                     cell = vector * plan.lanes + i
-                    sigmoid = fast_sigmoid(y[i])
-                    grad_y = go[i] * sigmoid * fma(y[i], 1 - sigmoid, 1.0)
+                    n = [hold(T.cast(u[k][i], "float32") * rstd[k]) for k in range(size)]
+                    y = T.alloc_var("float32", init=0.0)
+                    for k in list(range(size)):
+                        y = T.Select(has_term[k], fma(taps[k][i], n[k], y), y)
+                    sigmoid = fast_sigmoid(y)
+                    grad_y = T.cast(go[i], "float32") * sigmoid * fma(y, 1 - sigmoid, 1.0)
                     for k in reversed(range(size)):
-                        so_far = self.waiting[k - 1, cell, team.thread] if k else T.float32(0)
-                        grad_n = T.Select(has_term[k], fma(taps[k, i], grad_y, so_far), so_far)
+                        so_far = self.grad_n[k - 1, cell, team.thread] if k else T.float32(0)
+                        grad_n = T.Select(has_term[k], fma(taps[k][i], grad_y, so_far), so_far)
+                        self.grad_n[k, cell, team.thread] = grad_n
                         if k == self.halo:
-                            self.grad_n[cell] = grad_n
-                        else:
-                            self.waiting[k, cell, team.thread] = grad_n
-                    for k in T.unroll(size):
+                            terms[0] = fma(grad_n, T.cast(u[k][i], "float32"), terms[0])
                         total = self.grad_taps[k * plan.elements + cell]
-                        updated = T.Select(has_term[k] and counts, fma(grad_y, n[k, i], total), total)
+                        updated = T.Select(has_term[k] and counts, fma(grad_y, n[k], total), total)
                         self.grad_taps[k * plan.elements + cell] = updated
-                    terms[0] = fma(self.grad_n[cell], u[i], terms[0])
         return terms
 
     @macro
@@ -146,7 +139,8 @@ class _Backward:
                 u = self.u.read(step - self.halo, vector)
                 grad_u = self.go.read(step, vector)
                 for i in T.unroll(plan.lanes):
-                    grad_u[i] += fma(rstd, self.grad_n[vector * plan.lanes + i], -decay * u[i])
+                    grad_n = self.grad_n[self.halo, vector * plan.lanes + i, team.thread]
+                    grad_u[i] += fma(rstd, grad_n, -decay * u[i])
                 team.store(self.args.grad_u, row, column, grad_u)
 
     @macro

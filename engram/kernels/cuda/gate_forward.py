@@ -102,7 +102,7 @@ class _Forward:
     def load_weight(self, stream: Expr, column: Expr, w: Buffer) -> None:
         team, args, row = self.team, self.args, stream * self.spec.hidden_size
         first = team.cast(team.load(args.weight, row, column))
-        second = team.cast(team.load(args.weight_embed, row, column)) if self.spec.weight_dtype else None
+        second = team.cast(team.load(args.weight_embed, row, column)) if self.spec.weight_dtype is not None else None
         for i in T.unroll(team.plan.lanes):
             w[i] = first[i] if second is None else (first[i] + args.shift) * (second[i] + args.shift)
 

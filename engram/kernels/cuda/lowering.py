@@ -40,13 +40,18 @@ _PASS_CONFIG = {
     "arith.z3_rlimit": 1,  # nothing here needs a proof
 }
 
+# These take most of the lowering's time.
+_NEEDLESS_PASSES = (
+    "tl.LegalizeNegativeIndex",  # no index here is negative
+    "s_tir.HoistIfThenElse",  # a branch hoisted out of a loop copies the loop
+    "tl.PlanAndUpdateBufferAllocationLocation",  # nvcc finds each array's lifetime itself
+)
+
 
 @tvm.instrument.pass_instrument
 class _SkipPasses:
-    """No index here is negative, and a branch hoisted out of a loop copies the loop. Both passes are slow."""
-
     def should_run(self, module: Any, info: Any) -> bool:
-        return info.name not in ("tl.LegalizeNegativeIndex", "s_tir.HoistIfThenElse")
+        return info.name not in _NEEDLESS_PASSES
 
 
 def lower(spec: contracts.Spec, plan: Plan | None, aligned: bool) -> tuple[str, Variant]:

@@ -18,8 +18,12 @@ REDUCE_SLICES = 8
 TILED_RUN = 64
 
 _MAX_TEAMS = 15  # a block has 16 barriers, and the first is the whole block's
+# More teams would shorten the convolution's runs, and each run reads K - 1 rows again (twice that in backward).
+_MAX_CONV_FORWARD_TEAMS, _MAX_CONV_BACKWARD_TEAMS = 6, 4
 _MAX_STAGES = 4
 _MAX_ELEMENTS = 32  # of a row, per thread
+# By threads in a block, which have 128, 168 and 255 registers each. A step needs the rest, or it spills.
+_MOST_HELD_REGISTERS = {512: 48, 384: 80, 256: 160}
 _TILE_SHAPES = ((2, 512), (2, 256), (1, 256), (1, 128))  # vectors and threads
 # Shared memory beyond this comes out of the L1 cache, which holds the weights.
 _COMFORTABLE_SHARED = 160 << 10
@@ -103,7 +107,7 @@ def gate_backward(spec: GateBackwardSpec, shared_limit: int) -> Plan:
     if plan := search.whole_rows(registers=spec.hc_mult + 1):
         return replace(plan, grad_weight_in_registers=True)
     # The weight's gradient is then summed in the block's row of `partial`, which only one team can own.
-    return search.whole_rows(registers=1, max_teams=1) or search.tiles(registers=1)
+    return search.whole_rows(registers=2, max_teams=1) or search.tiles(registers=2)
 
 
 def conv_forward(spec: ConvForwardSpec, shared_limit: int) -> Plan:
@@ -112,21 +116,20 @@ def conv_forward(spec: ConvForwardSpec, shared_limit: int) -> Plan:
         return plan.shared_bytes(rows * spec.dtype.itemsize, plan.conv_sum_slots(spec.kernel_size))
 
     search = _Search(spec.hidden_size, spec.dtype.itemsize, shared, shared_limit)
-    return search.whole_rows(registers=spec.kernel_size) or search.tiles(registers=spec.kernel_size)
+    return search.whole_rows(spec.kernel_size, _MAX_CONV_FORWARD_TEAMS) or search.tiles(spec.kernel_size)
 
 
 def conv_backward(spec: ConvBackwardSpec, shared_limit: int) -> Plan:
     def shared(plan: Plan) -> int:
-        rows = (spec.kernel_size - 1) * (spec.dtype.itemsize + 4) + 2 * plan.stages * spec.dtype.itemsize
+        rows = (spec.kernel_size - 1 + 2 * plan.stages) * spec.dtype.itemsize + 4 * spec.kernel_size
         return plan.shared_bytes(rows, plan.conv_sum_slots(spec.kernel_size), folds=True)
 
     search = _Search(spec.hidden_size, spec.dtype.itemsize, shared, shared_limit)
-    return search.whole_rows(registers=spec.kernel_size + 1) or search.tiles(registers=spec.kernel_size + 1)
+    return search.whole_rows(spec.kernel_size + 1, _MAX_CONV_BACKWARD_TEAMS) or search.tiles(spec.kernel_size + 1)
 
 
 def _max_threads(held_registers: int) -> int:
-    """A block of 512 threads has 128 registers for each, and one of 256 has 255. A step needs the rest."""
-    return 512 if held_registers <= 64 else 256 if held_registers <= 160 else 0
+    return next((threads for threads, most in _MOST_HELD_REGISTERS.items() if held_registers <= most), 0)
 
 
 @dataclass(frozen=True)
