@@ -9,7 +9,7 @@ from transformers import DynamicCache
 from transformers.models.qwen4_exp.configuration_qwen4_exp import Qwen4ExpTextConfig
 from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextPLELayer
 
-from benchmarks.harness import Case, Goal, Options, Table, compare
+from benchmarks.harness import Case, Goal, Options, Table, Timing, compare
 from engram import Engram, EngramConfig
 from engram.checkpoint import export_layer
 from engram.functional.projection import SLOW_DTYPES, project
@@ -49,7 +49,6 @@ def training(tokens: int, width: int, dtype: torch.dtype, options: Options) -> d
     return {
         "dtype": name_of(dtype) + (", all products widened" if widened else ""),
         **speedups(times),
-        "products, ms": times["products"].median * 1e3,
         "time / products": times["engram"].median / times["products"].median,
         "kept / input": kept_bytes(ours, *inputs) / inputs[0].nbytes,
         "transformers keeps": kept_bytes(theirs, *inputs, None) / inputs[0].nbytes,
@@ -144,12 +143,10 @@ def kept_bytes(layer: nn.Module, *inputs: Any) -> int:
     return sum(storage.nbytes() for address, storage in storages.items() if address not in parameters)
 
 
-def speedups(times: dict[str, Any]) -> dict[str, float]:
-    ours = times["engram"].median
-    return {
-        "engram, ms": ours * 1e3,
-        **{f"× {peer}": times[peer].median / ours for peer in ("transformers", "compiled")},
-    }
+def speedups(times: dict[str, Timing]) -> dict[str, float]:
+    peers = "transformers", "compiled"
+    milliseconds = {f"{name}, ms": timing.median * 1e3 for name, timing in times.items()}
+    return milliseconds | {f"× {peer}": times[peer].median / times["engram"].median for peer in peers}
 
 
 def is_slow(dtype: torch.dtype, options: Options) -> bool:

@@ -72,7 +72,7 @@ class EngramConfig:
     @classmethod
     def paper(cls, **overrides: Any) -> "EngramConfig":
         """The demo that comes with the Engram paper. Its layers take a vocabulary map."""
-        settings = {
+        settings: dict[str, Any] = {
             "hidden_size": 1024,
             "vocab_size": 129_280,
             "hc_mult": 4,
@@ -89,7 +89,7 @@ class EngramConfig:
     @classmethod
     def deepseek_v41(cls, **overrides: Any) -> "EngramConfig":
         """DeepSeek-V4.1. Its layers take a vocabulary map."""
-        settings = {
+        settings: dict[str, Any] = {
             "hidden_size": 5120,
             "vocab_size": 129_280,
             "hc_mult": 4,
@@ -107,7 +107,7 @@ class EngramConfig:
     @classmethod
     def qwen(cls, **overrides: Any) -> "EngramConfig":
         """Qwen's PLE, at the defaults of transformers' `qwen4_exp`. `pad_token_id` is the model's EOS id."""
-        settings = {
+        settings: dict[str, Any] = {
             "hidden_size": 2048,
             "vocab_size": 248_320,
             "hc_mult": 4,

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
-from engram.functional.lookup import at_least_fp32, dense_gradient, sum_by_row
+from engram.functional.lookup import at_least_fp32, dense_gradient, on_huge_pages, sum_by_row
 from engram.modules.layer import Engram, resident_table
 from engram.modules.table import INIT_STD, Table
 
@@ -37,7 +37,7 @@ def shard_table(layer: Engram, mesh: DeviceMesh) -> Engram:
     first = size * mesh.get_local_rank()
     local = table.weight.detach()[first : first + size].clone()
     weight = _as_sharded(local, mesh, table.weight.shape)
-    sharded = ShardedTable(*weight.shape, sparse=table.sparse, _weight=weight, _freeze=not table.weight.requires_grad)
+    sharded = ShardedTable.from_pretrained(weight, freeze=not table.weight.requires_grad, sparse=table.sparse)
     layer.table = sharded.train(table.training)
     return layer
 
@@ -74,7 +74,7 @@ class ShardedTable(Table):
         if not local.is_meta:
             # Ranks are often seeded alike. Their shards must differ, and their global generators stay in step.
             seed = int(torch.randint(2**62, (), device="cpu")) + self.mesh.get_local_rank()
-            local.normal_(std=INIT_STD, generator=torch.Generator(local.device).manual_seed(seed))
+            on_huge_pages(local).normal_(std=INIT_STD, generator=torch.Generator(local.device).manual_seed(seed))
 
     # The sizes of the messages depend on the ids.
     @torch.compiler.disable

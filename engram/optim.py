@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from engram.distributed import local_rows
-from engram.functional.lookup import at_least_fp32, sum_by_row
+from engram.functional.lookup import at_least_fp32, on_huge_pages, sum_by_row
 from engram.modules.conv import ShortConv
 from engram.modules.gate import EngramGate
 from engram.modules.table import Table
@@ -78,8 +78,7 @@ class RowAdam(torch.optim.Optimizer):
                 )
         # Not at the first step: to create missing state, `torch.distributed.checkpoint` steps with a dense gradient.
         for table in tables:
-            dtype = torch.promote_types(table.dtype, torch.float32)
-            self.state[table] = {"step": 0} | {name: torch.zeros_like(table, dtype=dtype) for name in _MOMENTS}
+            self.state[table] = {"step": 0} | {name: _new_moment(table) for name in _MOMENTS}
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -175,6 +174,12 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
         values = grad.to_local() if isinstance(grad, DTensor) else grad._values() if grad.is_sparse else grad
         values.mul_(factor.to(values.device))
     return norm
+
+
+def _new_moment(table: Tensor) -> Tensor:
+    moment = torch.empty_like(table, dtype=torch.promote_types(table.dtype, torch.float32))
+    on_huge_pages(local_rows(moment)[0]).zero_()
+    return moment
 
 
 def _local_values(parameter: Tensor, grad: Tensor) -> tuple[Tensor, Any]:

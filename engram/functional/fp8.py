@@ -1,5 +1,7 @@
 """DeepSeek-V4.1's FP8: E4M3 values, with one power-of-two multiplier (E8M0) per block of 32."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -23,5 +25,10 @@ def decode_rows(values: Tensor, scales: Tensor) -> Tensor:
 
 def _to_bfloat16(codes: Tensor) -> Tensor:
     # Looking up all 256 codes is five times as fast as the CPU's own conversion.
-    every_code = torch.arange(256, dtype=torch.uint8, device="cpu").view(codes.dtype).bfloat16().to(codes.device)
-    return every_code.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
+    index = codes.view(torch.uint8).flatten().int()
+    return _every_code(codes.dtype, codes.device).index_select(0, index).view(codes.shape)
+
+
+@functools.cache
+def _every_code(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).bfloat16().to(device)

@@ -15,6 +15,11 @@ def at_least_fp32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
+def on_huge_pages(table: Tensor) -> Tensor:
+    """Call before a table's first write. On small pages, each scattered row also misses the CPU's address cache."""
+    return memory.advise_huge_pages(table) if routing.choose(table) is Route.EAGER else table
+
+
 def sum_by_row(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct `rows` `[N]`, sorted, and the sum of each one's `values` `[N, width]`.
 

@@ -95,7 +95,7 @@ def _widened_gradients(grad: Tensor, weight: Tensor, rows: Tensor | None, need_r
         wide = grad[:, block].float()
         if grad_rows is not None:
             grad_rows.addmm_(wide, weight[block].float())
-        if grad_weight is not None:
+        if grad_weight is not None and rows is not None:
             grad_weight[block] = wide.t() @ rows
     return None if grad_rows is None else grad_rows.to(grad.dtype), grad_weight
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from engram.functional.lookup import lookup
+from engram.functional.lookup import lookup, on_huge_pages
 
 INIT_STD = 0.02
 
@@ -11,7 +11,7 @@ class Table(nn.Embedding):
     """Maps rows `[*]` to their values `[*, head_dim]`. DDP expects sparse gradients only of an `nn.Embedding`."""
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=INIT_STD)
+        nn.init.normal_(on_huge_pages(self.weight), std=INIT_STD)
 
     def forward(self, rows: Tensor) -> Tensor:
         return lookup(self.weight, rows, self.sparse)

@@ -26,8 +26,8 @@ def to_host(layer: Engram) -> Engram:
 
 
 class HostTable(OffloadedTable):
-    def read(self, rows: Tensor) -> Tensor:
-        return lookup(self.weight, rows, self.sparse)
+    def read(self, rows: Tensor) -> list[Tensor]:
+        return [lookup(self.weight, rows, self.sparse)]
 
     def version(self) -> Hashable:
         weight = self.weight

@@ -25,9 +25,8 @@ def map_table(layer: Engram, path: str | os.PathLike[str], key: str) -> Engram:
     same file. The table is then no parameter and not in the `state_dict`. Don't change the file while it is mapped.
     """
     table = layer.table if isinstance(getattr(layer, "table", None), MappedTable) else resident_table(layer)
-    layer.table = MappedTable(Path(path).absolute(), key, table.num_embeddings, table.embedding_dim).train(
-        table.training
-    )
+    mapped = MappedTable(Path(path).absolute(), key, table.num_embeddings, table.embedding_dim)
+    layer.table = mapped.train(table.training)
     return layer
 
 
@@ -43,12 +42,8 @@ class MappedTable(OffloadedTable):
     def reset_parameters(self) -> None:
         """The file's values stay."""
 
-    def read(self, rows: Tensor) -> Tensor:
-        index = rows.flatten().numpy()
-        values = self.values.take(index)
-        if self.scales is not None:
-            values = fp8.decode_rows(values, self.scales.take(index))
-        return values.view(*rows.shape, self.embedding_dim)
+    def read(self, rows: Tensor) -> list[Tensor]:
+        return [part.take(rows.numpy()) for part in (self.values, self.scales) if part is not None]
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.values.dtype} in {self.values.path}"
