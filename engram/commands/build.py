@@ -12,7 +12,7 @@ from engram.kernels import cache, contracts, devices
 
 def run(configuration: Configuration, target: str, source_dir: Path | None) -> None:
     configuration.check_device(devices.TARGETS[target])
-    if not cache.is_writable():
+    if not cache.is_writable(cache.directory()):
         raise ValueError(f"the cache {cache.directory()} is not writable. Set ENGRAM_CACHE_DIR to a folder that is.")
     if source_dir is not None:
         source_dir.mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,7 @@ def run(configuration: Configuration, device_name: str | None) -> bool:
     device, mode = _device(device_name), settings.backend()
     configuration.check_device(device.type)
     print(f"engram-gate {__version__}, Python {platform.python_version()}, {', '.join(_versions())}")
-    print(f"Cache: {cache.directory()}{'' if cache.is_writable() else ' (read-only)'}")
+    print(f"Cache: {cache.directory()}{'' if cache.is_writable(cache.directory()) else ' (read-only)'}")
     print(f"Backend: ENGRAM_BACKEND={mode}")
     name = platform.machine() if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
     tier = getattr(devices.backend_for(device.type), "tier", None)

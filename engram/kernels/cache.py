@@ -54,6 +54,7 @@ def fetch(backend: str, name: str, inputs: str, compiler: str | None, build: Cal
     if found := _find(directory() / key, compiler):
         return found
     with _building:
+        _give_tilelang_a_folder()
         return _build_once(_writable_directory() / key, compiler, build)
 
 
@@ -114,17 +115,23 @@ def _code_version(backend: str) -> str:
     return tilelang + _digest(b"".join(file.read_bytes() for file in files))
 
 
-def is_writable() -> bool:
+def is_writable(folder: Path) -> bool:
     try:
-        directory().mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=directory()).close()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError:
         return False
     return True
 
 
 def _writable_directory() -> Path:
-    return directory() if is_writable() else _private_directory(os.getpid())
+    return directory() if is_writable(directory()) else _private_directory(os.getpid())
+
+
+def _give_tilelang_a_folder() -> None:
+    """We don't use TileLang's cache, but its import fails where it can't make the folder."""
+    if "TILELANG_CACHE_DIR" not in os.environ and not is_writable(Path(os.path.expanduser("~/.tilelang/cache"))):
+        os.environ["TILELANG_CACHE_DIR"] = str(_private_directory(os.getpid()) / "tilelang")
 
 
 @functools.cache

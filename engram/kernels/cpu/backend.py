@@ -84,8 +84,10 @@ def _bind(spec: Spec, launch: Any) -> Kernel:
 
 @functools.lru_cache(maxsize=1)  # an ahead-of-time build asks once for each tier
 def _generate(spec: Spec) -> str:
-    from engram.kernels.cpu import source  # imports tilelang, which a warm start never needs
-
+    try:
+        from engram.kernels.cpu import source  # imports tilelang, which a warm start never needs
+    except (ImportError, OSError) as error:
+        raise KernelUnavailableError(f"can't import tilelang ({error}). Install it again.") from error
     return source.generate(spec, _fields(spec))
 
 
