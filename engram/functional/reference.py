@@ -114,7 +114,7 @@ def _delayed(n: Tensor, segment: Tensor | None, kernel_size: int, dilation: int)
     seen = []
     for delay in range((kernel_size - 1) * dilation, -1, -dilation):
         linked = None if segment is None else F.pad(segment, (delay, 0))[:, :length] == segment
-        seen.append(_select(linked, F.pad(n, (0, 0, 0, 0, delay, 0))[:, :length], 0))
+        seen.append(_select(linked, F.pad(n, (0, 0, 0, 0, delay, 0)).narrow(1, 0, length), 0))
     return seen
 
 

@@ -60,8 +60,12 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return False
 
 
+# Importing DTensor is slow, so these two leave it to its users.
+def is_dtensor(tensor: Tensor | None) -> bool:
+    return "torch.distributed.tensor" in sys.modules and isinstance(tensor, torch.distributed.tensor.DTensor)
+
+
 def _register_sharding_rules() -> None:
-    # Importing DTensor is slow, so only its users pay for it.
     if "torch.distributed.tensor" in sys.modules:
         importlib.import_module("engram.functional.sharding")
 

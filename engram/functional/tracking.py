@@ -1,5 +1,7 @@
 """Records each stream's mean gate for the training log."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,11 @@ def record_gate_mean(gate_mean: Tensor, gate: Tensor, token_mask: Tensor | None)
     if route is Route.EAGER:
         _record(gate_mean, gate, token_mask)
     elif route is Route.OP:
-        if hasattr(gate, "to_local") and token_mask is not None:  # a DTensor: count this rank's tokens
-            token_mask = token_mask.redistribute(placements=gate.placements)  # type: ignore[attr-defined]
-        _record_op(*[each.to_local() if hasattr(each, "to_local") else each for each in (gate_mean, gate, token_mask)])  # type: ignore[union-attr]
+        _record_op(*_local_shards(gate_mean, gate, token_mask))
+
+
+def _local_shards(gate_mean: Any, gate: Any, token_mask: Any) -> list[Any]:
+    """With DTensors, the mean is over this rank's tokens."""
+    if routing.is_dtensor(gate) and token_mask is not None:
+        token_mask = token_mask.redistribute(placements=gate.placements)
+    return [each.to_local() if routing.is_dtensor(each) else each for each in (gate_mean, gate, token_mask)]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engram.functional import engram_fused_weight, validation
+from engram.functional import engram_fused_weight, routing, validation
 from engram.functional.gate import KeysAndValue, apply_gate
 from engram.functional.tracking import record_gate_mean
 
@@ -116,7 +116,7 @@ class EngramGate(nn.Module):
     def freeze(self) -> "EngramGate":
         """Prepare for serving: multiply the weights once, and stop their gradients. Repeat it after changing them."""
         weights = self.weight_hidden, self.weight_embed
-        if any(hasattr(weight, "device_mesh") for weight in weights):
+        if any(map(routing.is_dtensor, weights)):
             raise TypeError("freeze() needs whole weights, but got DTensors. Load the full state_dict into a new gate.")
         if self._thawed is None:
             self._thawed = weights[0].requires_grad, weights[1].requires_grad
