@@ -12,6 +12,8 @@ from engram.kernels import devices
 
 # Set before any test or subprocess starts: a kernel that can't run fails its test, and the reference never steps in.
 os.environ["ENGRAM_BACKEND"] = "tilelang"
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"  # a graph cached by an earlier run would hide a change to the ops
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 os.environ.setdefault("ENGRAM_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "test-cache"))
 
 settings.register_profile(

@@ -49,7 +49,7 @@ class Problem:
 
     def run_module(self, gate, call=None):
         x, kv, _, _ = self.leaves()
-        out = (call or gate)(x, kv, self.mask)
+        out = (gate if call is None else call)(x, kv, self.mask)
         out.backward(self.grad_out)
         return [out, x.grad, kv.grad, gate.weight_hidden.grad, gate.weight_embed.grad]
 
@@ -60,11 +60,11 @@ class Problem:
 
     def check(self, results):
         assert [each.dtype for each in results] == [each.dtype for each in (self.x, *self.leaves())]
-        for name, actual, expected in zip(NAMES, _apart(results), _apart(self.expected()), strict=True):
+        for name, actual, expected in zip(NAMES, apart(results), apart(self.expected()), strict=True):
             oracle.assert_close(actual, expected, name)
 
 
-def _apart(results):
+def apart(results):
     """The value's gradient is far larger than the keys', and would hide a fault in them."""
     out, grad_x, grad_kv, *weights = results
     return out, grad_x, grad_kv[..., :-1, :], grad_kv[..., -1, :], *weights

@@ -1,0 +1,188 @@
+"""`EngramGate`: parameters, buffers, freezing and tracking."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from engram import EngramGate
+from tests import oracle, problems
+from tests.oracle import assert_close, assert_same_bits
+
+
+def tensors(gate):
+    return dict(gate.named_parameters()) | dict(gate.named_buffers())
+
+
+@pytest.mark.parametrize("zero_centered", [False, True])
+def test_values_and_gradients(spy, zero_centered):
+    problem = problems.make(masked=True, zero_centered=zero_centered)
+    problem.check(problem.run_module(problem.module()))
+    assert len(spy.launches) == 4
+
+
+@pytest.mark.parametrize("zero_centered", [False, True])
+def test_a_gate_from_meta_equals_one_built_directly(nan_filled, zero_centered):
+    direct = EngramGate(40, 2, zero_centered=zero_centered)
+    assert list(direct.state_dict()) == ["weight_hidden", "weight_embed"]
+    assert direct.weight_hidden.eq(0 if zero_centered else 1).all()
+    with torch.device("meta"):
+        late = EngramGate(40, 2, zero_centered=zero_centered)
+        assert late(torch.empty(3, 80), torch.empty(3, 120)).shape == (3, 80)
+    late.to_empty(device="cpu").reset_parameters()
+    torch.testing.assert_close(tensors(late), tensors(direct), rtol=0, atol=0)
+
+
+def test_buffers_stay_fp32_and_unrounded():
+    problem = problems.make()
+    gate = problem.module(track_gate=True)
+    gate(problem.x, problem.kv)
+    mean = gate.gate_mean.clone()
+    gate.to(torch.bfloat16)
+    assert [each.dtype for each in tensors(gate).values()] == [torch.bfloat16] * 2 + [torch.float32] * 2
+    assert_same_bits(gate.gate_mean, mean)
+
+
+def test_one_stream_reads_the_token_shape_from_kv():
+    gate, x = EngramGate(40, 1), torch.randn(3, 1, 40)
+    assert gate(x, torch.randn(3, 1, 80), return_gate=True)[1].shape == (3, 1, 1)
+    assert gate(x, torch.randn(3, 2, 40), return_gate=True)[1].shape == (3, 1)
+    assert gate(x, (x, x[:, 0]), return_gate=True)[1].shape == (3, 1)
+
+
+def test_the_returned_gate_and_an_attention_mask():
+    problem = problems.make(masked=True)
+    out, gate = problem.module()(problem.x, problem.kv, problem.mask.long(), return_gate=True)
+    x, kv, hidden, embed = map(oracle.exact, problem.leaves())
+    expected = oracle.gate(x, kv[:, :-1], kv[:, -1], hidden, embed, problem.mask)
+    assert_close(out, expected[0])
+    assert_close(gate, expected[1])
+    assert (out.requires_grad, gate.requires_grad, gate.dtype) == (True, False, torch.float32)
+
+
+def test_freezing(spy):
+    problem = problems.make()
+    gate = problem.module()
+    trained = problem.run_module(gate)
+    gate.weight_embed.requires_grad_(False)
+    gate.freeze()
+    assert [(each.requires_grad, each.grad) for each in gate.parameters()] == [(False, None)] * 2
+    spy.launches.clear()
+    for actual, expected in zip(problem.run_module(gate)[:3], trained, strict=False):
+        assert_same_bits(actual, expected)
+    assert [gate.weight_fused.data_ptr() in pointers for _, _, pointers in spy.launches] == [True, True]
+    assert [each.requires_grad for each in gate.unfreeze().parameters()] == [True, False]
+
+
+def test_loading_refreshes_a_frozen_gate_in_place():
+    problem = problems.make()
+    gate = EngramGate(40, 2).freeze()
+    address = gate.weight_fused.data_ptr()
+    nn.Sequential(gate).load_state_dict(nn.Sequential(problem.module()).state_dict())
+    assert gate.weight_fused.data_ptr() == address
+    assert_close(gate(problem.x, problem.kv), problem.expected()[0])
+
+
+@pytest.mark.parametrize("write", ["in place", "replaced", "requires_grad"])
+def test_a_write_to_a_frozen_gate_is_noticed(write):
+    problem = problems.make()
+    gate = EngramGate(40, 2).freeze()
+    if write == "in place":
+        gate.weight_hidden.mul_(2)
+    elif write == "replaced":
+        gate.weight_hidden = nn.Parameter(gate.weight_hidden * 2, requires_grad=False)
+    else:
+        gate.requires_grad_()
+    with pytest.raises(RuntimeError, match=r"freeze\(\)"):
+        gate(problem.x, problem.kv)
+    expected = problem.gate(problem.x, problem.kv, gate.weight_hidden, gate.weight_embed)
+    assert_same_bits(gate.freeze()(problem.x, problem.kv), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_buffer_is_not_read_in_training_or_in_fp64(dtype):
+    problem = problems.make(dtype=dtype)
+    gate = problem.module().freeze()
+    if dtype is torch.float32:
+        gate.unfreeze()
+    gate.weight_fused.fill_(torch.nan)
+    assert_close(gate(problem.x, problem.kv), problem.expected()[0])
+
+
+def test_gate_mean_is_over_unmasked_tokens():
+    problem = problems.make(masked=True)
+    gate = problem.module(track_gate=True)
+    _, values = gate(problem.x, problem.kv, problem.mask, return_gate=True)
+    assert_close(gate.gate_mean, values[problem.mask].double().mean(0))
+    for tokens, mask in (11, problem.mask & False), (0, None):
+        gate(problem.x[:tokens], problem.kv[:tokens], mask)
+        assert not gate.gate_mean.any()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gate_mean_is_not_written_by_recomputation_or_torch_func(reentrant):
+    first, last = problems.make(seed=1), problems.make(seed=2)
+    gate = first.module(track_gate=True)
+    out = checkpoint(lambda x: gate(x, first.kv).sin(), first.x.requires_grad_(), use_reentrant=reentrant)
+    expected = gate(last.x, last.kv, return_gate=True)[1].mean(0)
+    out.sum().backward()
+    torch.func.grad(lambda x: gate(x, first.kv).sum())(first.x)
+    assert_close(gate.gate_mean, expected)
+
+
+def test_in_place_bumps_the_version_and_copes_with_keys_that_share_the_memory():
+    problem = problems.make()
+    gate, x = problem.module().freeze(), problem.x.clone()
+    loss = (x * torch.ones((), requires_grad=True)).sum()
+    gate(x, problem.kv, inplace=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    kv = problem.kv.clone()
+    expected = gate(kv[:, 1:], kv)
+    assert_same_bits(gate(kv[:, 1:], kv, inplace=True), expected)
+
+
+def test_backward_keeps_the_inputs_and_four_numbers_and_writes_to_none():
+    problem = problems.make()
+    gate, saved, before = problem.module(), [], [each.clone() for each in (problem.x, problem.kv, problem.grad_out)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        with torch.no_grad():
+            gate(problem.x, problem.kv)
+        assert not saved
+        problem.run_module(gate)
+    inputs = [each.data_ptr() for each in (problem.x, problem.kv, *gate.parameters())]
+    assert [each.shape for each in saved if each.data_ptr() not in inputs] == [(11, 2)] * 4
+    torch.testing.assert_close([problem.x, problem.kv, problem.grad_out], before, rtol=0, atol=0)
+
+
+def test_nothing_is_kept_from_step_to_step():
+    gate, alive = EngramGate(40, 2, track_gate=True), weakref.WeakSet()
+    gc.collect()
+    gc.disable()  # a reference cycle would hold activations until the collector came round
+    try:
+        for step in range(2000):
+            tokens = 1 + step % 50
+            x, kv = torch.randn(tokens, 80, requires_grad=True), torch.randn(tokens, 120)
+            with torch.set_grad_enabled(step % 2 == 0):
+                out = gate(x, kv)
+            if out.requires_grad:
+                out.sum().backward()
+            alive.update(each.untyped_storage() for each in (x, kv, out))
+            if step == 999:
+                objects = len(gc.get_objects())
+        assert len(alive) == 3
+        assert len(gc.get_objects()) < objects + 100
+    finally:
+        gc.enable()
+
+
+def test_training_after_a_first_call_in_inference_mode(spy):
+    problem = problems.make((17,))
+    gate = problem.module(track_gate=True)
+    with torch.inference_mode():
+        gate(problem.x, problem.kv)
+        gate.freeze()(problem.x, problem.kv)
+    problem.check(problem.run_module(gate.unfreeze()))
