@@ -1,0 +1,96 @@
+"""`python -m engram`."""
+
+import pytest
+import torch
+
+from engram import Engram, EngramConfig
+from engram.__main__ import main
+from engram.commands import build
+from engram.commands.configuration import Configuration
+from engram.kernels import contracts
+from engram.kernels.cpu import tiers
+from engram.kernels.cpu.backend import BACKEND, CpuBackend
+from tests import problems
+from tests.gate.test_fallback import Faulty
+from tests.oracle import assert_close
+
+SMALL = ["--hidden-size", "40", "--hc-mult", "2", "--dtype", "float32"]
+
+
+def test_check_passes(spy, capsys):
+    assert main(["check", "--device", "cpu", *SMALL]) == 0
+    output = capsys.readouterr().out
+    assert all(word in output for word in (torch.__version__, "Cache:", BACKEND.tier, "kernels agree"))
+    assert len(spy.launches) == 6
+
+
+def test_check_fails_on_a_wrong_gradient(use_backend, capsys):
+    use_backend(Faulty(contracts.GradWeightReduceSpec, "grad_embed"))
+    assert main(["check", "--device", "cpu", *SMALL]) == 1
+    (failure,) = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
+    assert "weight_embed" in failure
+
+
+def test_check_does_not_hide_behind_the_fallback(use_backend, monkeypatch, tmp_path, capsys):
+    use_backend(CpuBackend(BACKEND.tier))
+    for name, value in ("ENGRAM_BACKEND", "auto"), ("CXX", "no-such-compiler"), ("ENGRAM_CACHE_DIR", str(tmp_path)):
+        monkeypatch.setenv(name, value)
+    assert main(["check", "--device", "cpu"]) == 1
+    assert "no C++ compiler" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("check --device abacus", "--device must be a device of this machine"),
+        ("build --target cpu --hidden-size 65537", "--hidden-size must be from 1 to 65536, but got 65537"),
+        ("build --target cpu --hidden-size 8 --hc-mult 0", "--hc-mult must be from 1 to 16"),
+        ("build --target sm_80 --hidden-size 8 --dtype float64", "on cuda, but got float64"),
+    ],
+)
+def test_bad_options(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert message in capsys.readouterr().err
+
+
+def test_a_build_lists_all_that_the_modules_ask_for(spy):
+    for residual in True, False:
+        problem = problems.make(residual=residual)
+        problem.run_module(problem.module())
+        problem.run_module(problem.module().freeze())
+        layer = Engram(EngramConfig(40, 9, hc_mult=2, rows_per_head=7, head_dim=2), 1, residual=residual)
+        layer(torch.randn(1, 3, 2, 40), torch.zeros(1, 3, dtype=torch.long)).sum().backward()
+    assert set(spy.loads) == set(build.specs(Configuration(40, 2, torch.float32, torch.float32, 4, 3)))
+
+
+@pytest.fixture
+def one_kernel(monkeypatch):
+    """Each build costs seconds, and the test above has covered the list."""
+    specs = build.specs
+    monkeypatch.setattr(build, "specs", lambda sizes: [spec for spec in specs(sizes) if hasattr(spec, "residual")][:1])
+
+
+def test_a_build_serves_every_tier_without_a_compiler(one_kernel, use_backend, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("ENGRAM_CACHE_DIR", str(tmp_path / "cache"))
+    assert main(["build", "--target", "cpu", "--hidden-size", "8", "--source-dir", str(tmp_path / "source")]) == 0
+    assert f"compiled for {', '.join(tiers.of_this_architecture())}" in capsys.readouterr().out
+    (source,) = (tmp_path / "source").iterdir()
+    assert "main_kernel" in source.read_text()
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("ENGRAM_CACHE_DIR", str((tmp_path / "cache").rename(tmp_path / "moved")))
+    problem = problems.make(hc_mult=4, dtype=torch.bfloat16)
+    for tier in {"portable", BACKEND.tier}:
+        spy = use_backend(CpuBackend(tier))
+        out = problem.gate(problem.x, problem.kv, problem.hidden, problem.embed)
+        assert_close(out, problem.expected()[0])
+        assert spy.launches
+
+
+@pytest.mark.parametrize(("target", "mark"), [("ascend", "__vector__"), ("sm_80", "__global__")])
+def test_a_build_for_an_accelerator_writes_its_source(one_kernel, tmp_path, capsys, target, mark):
+    assert main(["build", "--target", target, *SMALL, "--source-dir", str(tmp_path)]) == 0
+    (source,) = tmp_path.iterdir()
+    assert mark in source.read_text()
+    assert "compiled" in capsys.readouterr().out  # or "not compiled", and why
