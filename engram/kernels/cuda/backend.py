@@ -15,7 +15,7 @@ from engram.kernels.cuda.driver import DriverError, Function, Gpu, Module, open_
 from engram.kernels.cuda.plan import VECTOR_BYTES
 from engram.kernels.cuda.signatures import Signature, Variant, signature_of
 
-_READ_ONE_AT_A_TIME = {"mask", "dot", "gate", "rstd_x", "rstd_k", "rstd", "segment"}
+READ_ONE_AT_A_TIME = {"mask", "dot", "gate", "rstd_x", "rstd_k", "rstd", "segment"}
 _STRIDE_SUFFIXES = ("_outer", "_inner", "_stream", "_offset", "_token")
 
 
@@ -85,7 +85,9 @@ class CudaBackend:
 class _Launcher:
     """Picks the variant that a call's alignment allows, and passes it the arguments in its own order."""
 
-    def __init__(self, signature: Signature, module: Module, variants: list[Variant], current_stream: Callable[[], int]) -> None:
+    def __init__(
+        self, signature: Signature, module: Module, variants: list[Variant], current_stream: Callable[[], int]
+    ) -> None:
         names = [*signature.tensors, *signature.scalars]
         formats = dict.fromkeys(signature.tensors, "Q")
         formats |= {name: "f" if kind is float else "q" for name, kind in signature.scalars.items()}
@@ -97,7 +99,7 @@ class _Launcher:
 
         self._general, self._fastest = prepare(variants[0]), prepare(variants[-1])
         self._stride_multiple = variants[-1].stride_multiple
-        self._addresses = [names.index(name) for name in signature.tensors if name not in _READ_ONE_AT_A_TIME]
+        self._addresses = [names.index(name) for name in signature.tensors if name not in READ_ONE_AT_A_TIME]
         self._strides = [names.index(name) for name in signature.scalars if name.endswith(_STRIDE_SUFFIXES)]
         self._block_columns = signature.block_columns
         self._current_stream = current_stream

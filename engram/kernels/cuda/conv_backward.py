@@ -103,30 +103,38 @@ class _Backward:
         terms = team.zeros(1)
         for vector in T.unroll(plan.vectors):
             column = team.column(chunk, vector)
-            # The second test always holds. The branch keeps ptxas from interleaving vectors, which makes it spill.
-            if team.has(column) and self.args.workers != -vector:
-                # Converted one lane at a time: all at once, they would overflow the registers.
+            if team.has(column):
                 taps = [team.load(self.args.taps, self.row(k, stream), column) for k in range(size)]
                 u = [self.u.read_bits(step - k, vector) for k in range(size)]
                 go = self.go.read_bits(step, vector)
-                for i in T.unroll(plan.lanes):
-                    cell = vector * plan.lanes + i
-                    n = [hold(T.cast(u[k][i], "float32") * rstd[k]) for k in range(size)]
-                    y = T.alloc_var("float32", init=0.0)
-                    for k in list(range(size)):
-                        y = T.Select(has_term[k], fma(taps[k][i], n[k], y), y)
-                    sigmoid = fast_sigmoid(y)
-                    grad_y = T.cast(go[i], "float32") * sigmoid * fma(y, 1 - sigmoid, 1.0)
-                    for k in reversed(range(size)):
-                        so_far = self.grad_n[k - 1, cell, team.thread] if k else T.float32(0)
-                        grad_n = T.Select(has_term[k], fma(taps[k][i], grad_y, so_far), so_far)
-                        self.grad_n[k, cell, team.thread] = grad_n
-                        if k == self.halo:
-                            terms[0] = fma(grad_n, T.cast(u[k][i], "float32"), terms[0])
-                        total = self.grad_taps[k * plan.elements + cell]
-                        updated = T.Select(has_term[k] and counts, fma(grad_y, n[k], total), total)
-                        self.grad_taps[k * plan.elements + cell] = updated
+                for four in T.unroll(plan.lanes // 4):
+                    first = vector * plan.lanes + 4 * four
+                    # Always true. Without a branch here, ptxas interleaves all of a step's lanes, and spills.
+                    if self.args.workers != -first:
+                        for i in T.unroll(4):
+                            tap, go_i = [each[4 * four + i] for each in taps], T.cast(go[4 * four + i], "float32")
+                            u_i = [T.cast(each[4 * four + i], "float32") for each in u]
+                            self.propagate_lane(first + i, tap, u_i, go_i, rstd, has_term, counts)
+                            terms[0] = fma(self.grad_n[self.halo, first + i, team.thread], u_i[-1], terms[0])
         return terms
+
+    @macro
+    def propagate_lane(
+        self, cell: Expr, taps: list[Expr], u: list[Expr], go: Expr, rstd: Buffer, has_term: Buffer, counts: Expr
+    ) -> None:
+        thread, size = self.team.thread, self.spec.kernel_size
+        n = [hold(u[k] * rstd[k]) for k in range(size)]
+        y = T.alloc_var("float32", init=0.0)
+        for k in list(range(size)):  # TileLang would take a bare `range` for a loop of the kernel's
+            y = T.Select(has_term[k], fma(taps[k], n[k], y), y)
+        sigmoid = fast_sigmoid(y)
+        grad_y = go * sigmoid * fma(y, 1 - sigmoid, 1.0)
+        for k in reversed(range(size)):
+            so_far = self.grad_n[k - 1, cell, thread] if k else T.float32(0)
+            self.grad_n[k, cell, thread] = T.Select(has_term[k], fma(taps[k], grad_y, so_far), so_far)
+            place = k * self.team.plan.elements + cell
+            total = self.grad_taps[place]
+            self.grad_taps[place] = T.Select(has_term[k] and counts, fma(grad_y, n[k], total), total)
 
     @macro
     def write(self, step: Expr, row: Expr, chunk: Expr, rstd: Expr, projection: Expr) -> None:

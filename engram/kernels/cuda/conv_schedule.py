@@ -20,9 +20,9 @@ class Share:
     def __init__(self, team: Team, spec: Any, worker: Expr, workers: Expr, tokens: Expr) -> None:
         self.team = team
         self.dilation = spec.dilation
-        self.groups = hold(T.min(workers, spec.hc_mult))
-        self.place, self.group = divide(T.cast(worker, "int64"), self.groups)
-        self.blocks = hold(T.truncdiv(workers - 1 - self.group, self.groups) + 1)  # in this group
+        self.groups = hold(T.min(T.cast(workers, "int32"), spec.hc_mult))
+        self.place, self.group = divide(T.cast(worker, "int32"), self.groups)
+        self.blocks = hold(T.truncdiv(T.cast(workers, "int32") - 1 - self.group, self.groups) + 1)  # in this group
         self.tokens = tokens
 
     def includes(self, stream: Expr) -> Expr:

@@ -18,15 +18,12 @@ REDUCE_SLICES = 8
 TILED_RUN = 64
 
 _MAX_TEAMS = 15  # a block has 16 barriers, and the first is the whole block's
-# More teams would shorten the convolution's runs, and each run reads K - 1 rows again (twice that in backward).
-_MAX_CONV_FORWARD_TEAMS, _MAX_CONV_BACKWARD_TEAMS = 6, 4
+_MAX_CONV_TEAMS = 6  # more would shorten the runs, and each run reads its first rows again
 _MAX_STAGES = 4
 _MAX_ELEMENTS = 32  # of a row, per thread
 # By threads in a block, which have 128, 168 and 255 registers each. A step needs the rest, or it spills.
 _MOST_HELD_REGISTERS = {512: 48, 384: 80, 256: 160}
 _TILE_SHAPES = ((2, 512), (2, 256), (1, 256), (1, 128))  # vectors and threads
-# Shared memory beyond this comes out of the L1 cache, which holds the weights.
-_COMFORTABLE_SHARED = 160 << 10
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ def gate_forward(spec: GateForwardSpec, shared_limit: int) -> Plan:
         return shared(plan) + 4 * spec.hc_mult * plan.chunk_width
 
     # Two fp32 weights are more bytes than a row's activations, and overflow L1. Their product is best kept on chip.
-    search = _Search(spec.hidden_size, max(x, kv), shared_with_weight, shared_limit, uses_l1=False)
+    search = _Search(spec.hidden_size, max(x, kv), shared_with_weight, shared_limit, comfortable=shared_limit)
     plan = search.whole_rows(registers=0)
     if plan and plan.stages > 1:
         return replace(plan, weight_in_shared=True)
@@ -116,7 +113,7 @@ def conv_forward(spec: ConvForwardSpec, shared_limit: int) -> Plan:
         return plan.shared_bytes(rows * spec.dtype.itemsize, plan.conv_sum_slots(spec.kernel_size))
 
     search = _Search(spec.hidden_size, spec.dtype.itemsize, shared, shared_limit)
-    return search.whole_rows(spec.kernel_size, _MAX_CONV_FORWARD_TEAMS) or search.tiles(spec.kernel_size)
+    return search.whole_rows(spec.kernel_size, _MAX_CONV_TEAMS) or search.tiles(spec.kernel_size)
 
 
 def conv_backward(spec: ConvBackwardSpec, shared_limit: int) -> Plan:
@@ -124,12 +121,11 @@ def conv_backward(spec: ConvBackwardSpec, shared_limit: int) -> Plan:
         rows = (spec.kernel_size - 1 + 2 * plan.stages) * spec.dtype.itemsize + 4 * spec.kernel_size
         return plan.shared_bytes(rows, plan.conv_sum_slots(spec.kernel_size), folds=True)
 
-    search = _Search(spec.hidden_size, spec.dtype.itemsize, shared, shared_limit)
-    return search.whole_rows(spec.kernel_size + 1, _MAX_CONV_BACKWARD_TEAMS) or search.tiles(spec.kernel_size + 1)
-
-
-def _max_threads(held_registers: int) -> int:
-    return next((threads for threads, most in _MOST_HELD_REGISTERS.items() if held_registers <= most), 0)
+    # L1 holds only one stream's taps, and a step works on all K rows at once.
+    search = _Search(
+        spec.hidden_size, spec.dtype.itemsize, shared, shared_limit, 195 << 10, extra_registers=6 * spec.kernel_size
+    )
+    return search.whole_rows(spec.kernel_size, _MAX_CONV_TEAMS) or search.tiles(spec.kernel_size)
 
 
 @dataclass(frozen=True)
@@ -140,7 +136,8 @@ class _Search:
     itemsize: int
     shared: Callable[[Plan], int]
     shared_limit: int
-    uses_l1: bool = True
+    comfortable: int = 163 << 10  # shared memory beyond this comes out of the L1 cache that holds the weights
+    extra_registers: int = 0
 
     def whole_rows(self, registers: int, max_teams: int = _MAX_TEAMS) -> Plan | None:
         """The plan with the most rows under way, then the most threads to hide latency. None if no row fits."""
@@ -154,14 +151,15 @@ class _Search:
         """The widest chunk that can be double-buffered."""
         lanes = VECTOR_BYTES // self.itemsize
         plans = (Plan(self.width, lanes, vectors, threads, stages=2) for vectors, threads in _TILE_SHAPES)
-        fitting = (plan for plan in plans if plan.threads <= _max_threads(registers * plan.elements))
+        fitting = (plan for plan in plans if plan.threads <= self._max_threads(registers * plan.elements))
         return self._deepen(next(plan for plan in fitting if self.shared(plan) <= self.shared_limit))
 
     def _whole_row_plans(self, registers: int, max_teams: int) -> Iterator[Plan]:
         lanes = VECTOR_BYTES // self.itemsize
         for vectors in range(1, _MAX_ELEMENTS // lanes + 1):
             team_threads = WARP * -(-self.width // (WARP * vectors * lanes))
-            for teams in range(1, min(max_teams, _max_threads(registers * vectors * lanes) // team_threads) + 1):
+            most_teams = min(max_teams, self._max_threads(registers * vectors * lanes) // team_threads)
+            for teams in range(1, most_teams + 1):
                 plan = self._deepen(Plan(self.width, lanes, vectors, team_threads, teams))
                 if self.shared(plan) <= (self.shared_limit if teams == 1 else self._comfortable):
                     yield plan
@@ -173,6 +171,10 @@ class _Search:
                 plan = deeper
         return plan
 
+    def _max_threads(self, registers: int) -> int:
+        held = registers + self.extra_registers
+        return next((threads for threads, most in _MOST_HELD_REGISTERS.items() if held <= most), 0)
+
     @property
     def _comfortable(self) -> int:
-        return min(self.shared_limit, _COMFORTABLE_SHARED) if self.uses_l1 else self.shared_limit
+        return min(self.shared_limit, self.comfortable)

@@ -125,7 +125,10 @@ class Team:
 
     def _vector_start(self, row: Expr, column: Expr) -> Expr:
         """`row + column`, in a form from which TileLang can tell that it is aligned."""
-        return (row // self.plan.lanes * self.plan.lanes if self.aligned else row) + column
+        if not self.aligned:
+            return row + column
+        lanes = self.plan.lanes
+        return row // lanes * lanes + (T.cast(column, "int64") // lanes * lanes if self.plan.tiled else column)
 
     def _has_lane(self, column: Expr, lane: Expr) -> Expr:
         return self.plan.width % self.plan.lanes == 0 or column + lane < self.plan.width

@@ -20,7 +20,7 @@ def fused_weight(args: Any) -> None:
 
 @macro
 def grad_weight_reduce(args: Any) -> None:
-    """A block takes a warp's width of columns. Each warp sums a slice of the partials, and the first sums the slices."""
+    """A block takes a warp's width of columns. Each warp sums a slice of the partials; the first adds the slices."""
     with T.Kernel(T.ceildiv(args.size, WARP), threads=WARP * REDUCE_SLICES) as block:
         slices = T.alloc_shared((REDUCE_SLICES, WARP), "float32")
         warp, lane = T.get_thread_binding() // WARP, T.get_thread_binding() % WARP
