@@ -12,15 +12,21 @@ from engram.kernels.cpu import simd, tiers
 from engram.kernels.cpu.backend import CpuBackend
 from tests import problems, processes
 from tests.conv_problems import ConvProblem
+from tests.cpu import emulated_neon
 from tests.oracle import assert_same_bits
 
 ALL = tiers.of_this_architecture()
 HALF = {bfloat16: {"hc_mult": 4, "dtype": bfloat16}, float16: {"dtype": float16, "weight_dtype": float16}}
 
 
-@pytest.fixture(params=ALL[: ALL.index(tiers.best()) + 1])
-def tier(request, use_backend, nan_filled):
-    spy = use_backend(CpuBackend(request.param))
+@pytest.fixture(params=dict.fromkeys([*ALL[: ALL.index(tiers.best()) + 1], "neon"]))
+def tier(request, use_backend, nan_filled, tmp_path):
+    if request.param in ALL:
+        spy = use_backend(CpuBackend(request.param))
+    elif emulated_neon.is_available():
+        spy = use_backend(emulated_neon.EmulatedNeon(tmp_path))
+    else:
+        pytest.skip("NEON needs an Arm machine, or Debian's qemu-user and g++-aarch64-linux-gnu")
     yield
     assert spy.launches
 
