@@ -16,8 +16,8 @@ from engram.functional.projection import SLOW_DTYPES, project
 
 STREAMS, VOCAB, ROWS_PER_HEAD = 4, 50_000, 16_384
 DTYPES = torch.bfloat16, torch.float32
-# Where PyTorch's own products are slow, one step of transformers' layer on all the tokens takes minutes.
-FEW_TOKENS = 32
+# Where PyTorch's own products are slow, one step of transformers' layer on all the tokens takes many minutes.
+FEW_TOKENS = 8
 
 
 def run(options: Options) -> list[Table]:
