@@ -1,16 +1,15 @@
 """The two training examples, as a user starts them."""
 
-import os
 import re
 import runpy
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from tests import processes
+
+EXAMPLES = processes.ROOT / "examples"
 
 
 @pytest.fixture
@@ -26,13 +25,10 @@ def train_transformer(monkeypatch, tmp_path, capsys):
 
 def torchrun(ranks, folder, example, *arguments):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", f"--nproc-per-node={ranks}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     if ranks > torch.accelerator.device_count():
         environment |= {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": ""}
-    command = [sys.executable, *launcher, EXAMPLES / example, *arguments]
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    return processes.run(*launcher, EXAMPLES / example, *arguments, cwd=folder, **environment)
 
 
 def validation_losses(output):
