@@ -6,6 +6,7 @@ python examples/finetune_pretrained.py --text FILE [--adapter lora]
 import argparse
 import codecs
 import itertools
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -168,6 +169,7 @@ def main() -> None:
     prompt = passage[None, :16]
     options = {"max_new_tokens": 60, "do_sample": True, "top_k": 40, "pad_token_id": tokenizer.eos_token_id}
     sample = reloaded.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+    sys.stdout.reconfigure(errors="replace")  # the model may write what the terminal can't show
     print(f"sample:\n{tokenizer.decode(sample[0])}\n")
     draw_gates([tokenizer.decode([token]) for token in passage], gate_values(reloaded, passage), args.out / "gates.png")
     print(f"drew {args.out / 'gates.png'}")

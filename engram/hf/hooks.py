@@ -38,9 +38,8 @@ class _Call:
         self.input_ids: Tensor = given["input_ids"]
         if self.input_ids.ndim != 2:
             raise ValueError(f"input_ids must have the shape [batch, tokens], but got {list(self.input_ids.shape)}")
-        cache = given.get("cache")
-        if cache is None:
-            cache = find_cache((), given)
+        cache = given.get("cache", given.get("past_key_values"))
+        self.cache = cache = find_cache((), given) if cache is None else cache
         self.past: Tensor | int = 0
         if cache is not None:
             check_cache(cache)
@@ -54,6 +53,7 @@ class _Call:
         device = layer.projection.weight.device
         ids, sequences = self.input_ids.to(device), self.sequences.to(device)
         state = None
+        cache = self.cache if cache is None else cache  # a block without attention may not be given it
         if cache is not None:
             state = HistoryState(self._history(cache, layer), layer, len(hidden_states), self.past, sequences)
         seq_idx = None if sequences.starts is None else sequences.starts.cumsum(1)

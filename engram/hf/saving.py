@@ -41,8 +41,8 @@ def load_engram(base: Model, folder: str | os.PathLike[str]) -> Model:
         raise ValueError(f"{folder} was saved from another base: {error}") from None
     if (decoder.model.config.model_type, len(decoder.blocks)) != (saved.model_type, saved.blocks):
         raise ValueError(
-            f"{folder} was saved from another base: a {saved.model_type} with {saved.blocks} blocks, "
-            f"but got a {decoder.model.config.model_type} with {len(decoder.blocks)}"
+            f"{folder} was saved from another base: {saved.model_type!r} with {saved.blocks} blocks, "
+            f"but got {decoder.model.config.model_type!r} with {len(decoder.blocks)}"
         )
     if problems := _find_problems(saved.config, saved.tensors):
         raise ValueError(f"the config in {folder} doesn't describe the weights there: {problems}")

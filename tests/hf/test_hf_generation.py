@@ -141,6 +141,15 @@ def test_state_follows_the_cache(static, operation):
         assert_same(model(more, cache=each).logits, expected)
 
 
+def test_a_block_that_is_not_given_the_cache():
+    base = base_model()
+    last = base.model.layers[2]
+    last.forward = lambda hidden_states, **_: last.mlp(hidden_states)
+    last.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"cache": None}), with_kwargs=True)
+    model, batch = trained_model(base=base), {"input_ids": tokens(2, 5)}
+    assert_same_generation(generate(model, batch), generate(model, batch, use_cache=False))
+
+
 def test_the_old_name_of_the_cache_argument():
     model, ids = trained_model(), tokens()
     with pytest.warns(FutureWarning):

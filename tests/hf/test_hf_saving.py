@@ -164,8 +164,8 @@ def test_json_saved_by_a_windows_editor(saved, encoding):
     [
         ({"hidden_size": 48}, "width is 48.*hidden_size=32"),
         ({"vocab_size": 80}, "vocabulary has 80.*vocab_size=64"),
-        ({"num_hidden_layers": 4}, "a llama with 3 blocks, but got a llama with 4"),
-        ({"family": "gpt2"}, "but got a gpt2"),
+        ({"num_hidden_layers": 4}, "'llama' with 3 blocks, but got 'llama' with 4"),
+        ({"family": "gpt2"}, "but got 'gpt2'"),
     ],
 )
 def test_another_base(saved, settings, message):
