@@ -1,10 +1,7 @@
 """The launch code against the model's driver, which is compiled against `cuda.h` and refuses a wrong context."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +10,7 @@ from torch import bfloat16, float32
 from engram.kernels import launch_weights
 from engram.kernels.backend import KernelUnavailableError
 from engram.kernels.cuda import driver
-from tests import problems
+from tests import problems, processes
 from tests.cuda.specs import weight_specs
 from tests.host_model.cuda import make_backend
 from tests.host_model.cuda.backend import GPUS, open_driver
@@ -103,4 +100,4 @@ from tests.cuda.test_cuda_driver import CPU, FUSE, fuse_with, make_backend
 fuse_with(make_backend().load(FUSE, CPU))
 assert "tilelang" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
+    processes.run("-c", script)

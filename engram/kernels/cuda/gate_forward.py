@@ -39,7 +39,7 @@ class _Forward:
             self.team.advance(self.fetch, index, self.order.steps)
             # While the first rows are on their way. Decoding reads only the stream that it needs, in `add_sums`.
             if self.weight is not None and index == -1 and not self.order.split and self.worker < self.args.tokens:
-                self.share_weight()
+                self.share_weight(self.weight)
             if index >= 0:
                 step = step_at(self.order, index)
                 keep = is_kept(self.args, step)
@@ -86,7 +86,7 @@ class _Forward:
         self.sums.add(step.sum_slot, step.chunk, terms)
 
     @macro
-    def share_weight(self) -> None:
+    def share_weight(self, shared: SharedRows) -> None:
         team, plan = self.team, self.team.plan
         for turn in T.serial(-(-self.spec.hc_mult // plan.teams)):
             stream = turn * plan.teams + team.index
@@ -95,7 +95,7 @@ class _Forward:
                 if stream < self.spec.hc_mult and team.has(column):
                     w = T.alloc_local(plan.lanes, "float32")
                     self.load_weight(stream, column, w)
-                    self.weight.write(stream, vector, w)
+                    shared.write(stream, vector, w)
         T.sync_threads()
 
     @macro

@@ -1,5 +1,6 @@
 """Turns a spec into CUDA source. Only a cold cache imports this, and with it TileLang."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +20,7 @@ from engram.kernels.cuda.plan import Plan
 from engram.kernels.cuda.signatures import Signature, Variant, signature_of
 from engram.kernels.cuda.weights import fused_weight, grad_weight_reduce
 
-_ROW_PROGRAMS = {
+_ROW_PROGRAMS: dict[type, Callable[..., None]] = {
     contracts.GateForwardSpec: gate_forward,
     contracts.GateBackwardSpec: gate_backward,
     contracts.ConvForwardSpec: conv_forward,
