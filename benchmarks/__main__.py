@@ -29,6 +29,7 @@ def main() -> None:
         parser.error(f"--device {args.device} can't be used: {error}")
 
     os.environ["ENGRAM_BACKEND"] = "tilelang"  # never time the fallback by mistake
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would announce each start and stop
     options = harness.Options(device, args.quick, 0.0 if args.quick else args.seconds)
     results = {"machine": report.machine(device), "quick": args.quick, "suites": {}}
     print(", ".join(f"{name}: {value}" for name, value in results["machine"].items()))

@@ -6,12 +6,11 @@ import time
 
 from benchmarks import harness
 from benchmarks.harness import Goal, Options, Table
-from benchmarks.workload import HEADLINE, TINY, Workload
+from benchmarks.workload import HEADLINE, TINY, Shape, Workload
 from engram import EngramGate
 
 
-def first_step(options: Options) -> float:
-    shape = TINY if options.quick else HEADLINE
+def first_step(shape: Shape, options: Options) -> float:
     workload = Workload(shape, options.device)
     x, kv = workload.x.requires_grad_(), workload.kv.requires_grad_()
     # The first backward pass with an explicit gradient makes PyTorch import SymPy, whatever is being differentiated.
@@ -25,10 +24,13 @@ def first_step(options: Options) -> float:
 
 
 def run(options: Options) -> list[Table]:
-    cold, warm = [], []
+    shape = TINY if options.quick else HEADLINE
+    # One token shows what loading costs, without the first touch of a large batch's memory.
+    starts = {"cold s": shape, "warm s": shape, "warm s, one token": shape._replace(tokens=1)}
+    times: dict[str, list[float]] = {name: [] for name in starts}
     for _ in range(1 if options.quick else 3):
         with tempfile.TemporaryDirectory() as cache:
-            for times in cold, warm:
-                times.append(harness.in_new_process({"ENGRAM_CACHE_DIR": cache}, first_step, options))
-    row = {"cold s": statistics.median(cold), "warm s": statistics.median(warm)}
+            for name, size in starts.items():
+                times[name].append(harness.in_new_process({"ENGRAM_CACHE_DIR": cache}, first_step, size, options))
+    row = {name: statistics.median(seconds) for name, seconds in times.items()}
     return [Table("The first step of a process", [row], [Goal("cold s", most=6), Goal("warm s", most=0.2)])]

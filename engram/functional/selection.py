@@ -10,7 +10,7 @@ from engram.kernels.backend import Backend, Kernel, KernelUnavailableError
 from engram.kernels.contracts import Spec
 
 # A kernel that is ready, or the reason why there is none. A failed build is not tried again.
-_loaded: dict[tuple[Backend, Spec, torch.device], Kernel | str] = {}
+_loaded: dict[tuple[Backend | None, Spec, torch.device], Kernel | str] = {}
 _warned: set[str] = set()
 
 
@@ -19,6 +19,8 @@ def find(spec: Spec, device: torch.device) -> Kernel:
     device_type = device.type
     if mode == "reference" or device_type == "meta":
         return reference_kernels.find(spec, device)
+    if callable(kernel := _loaded.get((devices.backends.get(device_type), spec, device))):
+        return kernel
     try:
         return _kernel(devices.backend_for(device_type), spec, device)
     except KernelUnavailableError as error:

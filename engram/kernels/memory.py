@@ -25,7 +25,7 @@ def advise_huge_pages(tensor: Tensor) -> Tensor:
 
 def empty_like(tensor: Tensor) -> Tensor:
     """Contiguous, whatever the strides of `tensor`."""
-    return empty(tensor, tensor.shape, tensor.dtype)
+    return advise_huge_pages(torch.empty_like(tensor, memory_format=torch.contiguous_format))
 
 
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

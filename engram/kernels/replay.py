@@ -79,13 +79,13 @@ def _make_replay(launch: _Launch, given: Sequence[Tensor | None], outputs: Seque
     if not distinct or not all(id(tensor) in places for tensor in launch.tensors):
         return None
     pick_tensors = operator.itemgetter(*(places[id(tensor)] for tensor in launch.tensors))
-    output_places = [places[id(output)] for output in outputs]
+    pick_outputs = operator.itemgetter(*(places[id(output)] for output in outputs), -1)  # two or more give a tuple
     allocators = [memory.allocator(tensor.shape, tensor.dtype, tensor.device) for tensor in fresh]
-    spec, device, as_tensors, scalars = launch.spec, launch.device, launch.tensors._make, launch.scalars
+    spec, device, as_tensors, scalars = launch.spec, launch.device, type(launch.tensors), launch.scalars
 
     def replay(find: FindKernel, given: Sequence[Tensor | None]) -> tuple[Any, ...]:
         known = [*given, *[allocate() for allocate in allocators], None]
-        find(spec, device)(as_tensors(pick_tensors(known)), scalars)
-        return tuple([known[place] for place in output_places])
+        find(spec, device)(tuple.__new__(as_tensors, pick_tensors(known)), scalars)
+        return pick_outputs(known)[:-1]
 
     return replay

@@ -74,7 +74,7 @@ def _bind(spec: Spec, launch: Any) -> Kernel:
 
     def kernel(tensors: Any, scalars: Any) -> None:
         items = scalars[0] * scalars.length if convolution else scalars[0]
-        team = threads.count(items * row, min(items, getattr(scalars, "workers", items)))
+        team = 1 if items == 1 else threads.count(items * row, min(items, getattr(scalars, "workers", items)))
         pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if not launch(pack(threads.OPENMP_ADDRESS, *pointers, *scalars, width, scratch_bytes, team, team)):
             raise MemoryError(f"can't allocate {scratch_bytes} bytes of scratch space for each of {team} threads")

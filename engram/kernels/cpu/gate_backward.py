@@ -15,6 +15,7 @@ from engram.kernels.contracts import GateBackwardSpec, compute_dtype
 from engram.kernels.cpu.simd import (
     STREAMING_BYTES,
     Rows,
+    Tokens,
     fma,
     memory,
     program,
@@ -22,7 +23,6 @@ from engram.kernels.cpu.simd import (
     share,
     sum_row,
     sweep,
-    token_start,
     vector_type,
     zeros,
 )
@@ -124,30 +124,16 @@ def gate_backward(spec: GateBackwardSpec) -> Any:
             if want_weight != 0:
                 grad_ws.clear(H * D)
             first, last = share(tokens, worker, workers)
+            first_gos = Rows(real, spec.dtype, grad_out, 0, grad_out_stream)
+            all_gos = Tokens(first_gos, inner_tokens, grad_out_outer, grad_out_inner)
+            all_xs = Tokens(Rows(real, spec.dtype, x, 0, x_stream), inner_tokens, x_outer, x_inner)
+            all_ks = Tokens(Rows(real, spec.kv_dtype, keys, 0, keys_stream), inner_tokens, keys_outer, keys_inner)
+            all_vs = Tokens(Rows(real, spec.kv_dtype, value, value_offset), inner_tokens, value_outer, value_inner)
+            wanted = want_x, want_keys, want_weight
             for t in T.serial(first, last):
+                gos, xs, ks, vs = all_gos[t], all_xs[t], all_ks[t], all_vs[t]
                 after = T.min(t + 1, last - 1)
-                gos = Rows(
-                    real,
-                    spec.dtype,
-                    grad_out,
-                    token_start(t, inner_tokens, grad_out_outer, grad_out_inner),
-                    grad_out_stream,
-                )
-                xs = Rows(real, spec.dtype, x, token_start(t, inner_tokens, x_outer, x_inner), x_stream)
-                ks = Rows(real, spec.kv_dtype, keys, token_start(t, inner_tokens, keys_outer, keys_inner), keys_stream)
-                vs = Rows(
-                    real, spec.kv_dtype, value, value_offset + token_start(t, inner_tokens, value_outer, value_inner)
-                )
-                next_gos = Rows(
-                    real,
-                    spec.dtype,
-                    grad_out,
-                    token_start(after, inner_tokens, grad_out_outer, grad_out_inner),
-                    grad_out_stream,
-                )
-                next_ks = Rows(
-                    real, spec.kv_dtype, keys, token_start(after, inner_tokens, keys_outer, keys_inner), keys_stream
-                )
+                next_gos, next_ks = all_gos[after], all_ks[after]
                 grad_xs = Rows(real, spec.dtype, grad_x, t * H * D, D, streaming)
                 grad_ks = Rows(real, spec.kv_dtype, grad_keys, t * grad_keys_token, D, streaming)
                 grad_vs = Rows(real, spec.kv_dtype, grad_value, grad_value_offset + t * grad_value_token, 0, streaming)
@@ -157,29 +143,16 @@ def gate_backward(spec: GateBackwardSpec) -> Any:
                     sum_row(grad_g, D, value_gradient, gos, g, vs, grad_vs, want_value, xs)
                     if want_x + want_keys + want_weight != 0:
                         for h in T.serial(H):
-                            z = formulas.score(dot[t * H + h], rstd_x[t * H + h], rstd_k[t * H + h], width)
+                            rstds = rstd_x[t * H + h], rstd_k[t * H + h]
+                            z = formulas.score(dot[t * H + h], *rstds, width)
                             grad_z = formulas.score_gradient(grad_g[h], z, T.cast(clamp, scalar))
-                            beta, x_decay, k_decay = formulas.coefficients(
-                                grad_z, z, rstd_x[t * H + h], rstd_k[t * H + h], width
-                            )
-                            cs[h, 0] = beta
-                            cs[h, 1] = -x_decay
-                            cs[h, 2] = -k_decay
+                            beta, x_decay, k_decay = formulas.coefficients(grad_z, z, *rstds, width)
+                            cs[h, 0], cs[h, 1], cs[h, 2] = beta, -x_decay, -k_decay
                         for h in T.serial(H):
-                            c0 = cs[h, 0]
-                            c1 = cs[h, 1]
-                            c2 = cs[h, 2]
-                            inputs = gos[h], xs[h], ks[h], ws[h]
+                            c0, c1, c2 = cs[h, 0], cs[h, 1], cs[h, 2]
+                            inputs, upcoming = (gos[h], xs[h], ks[h], ws[h]), (next_gos[h], next_ks[h])
                             outputs = grad_xs[h], grad_ks[h], grad_ws[h]
-                            sweep(
-                                (0, D),
-                                stream_gradients,
-                                inputs,
-                                (c0, c1, c2),
-                                outputs,
-                                (want_x, want_keys, want_weight),
-                                (next_gos[h], next_ks[h]),
-                            )
+                            sweep((0, D), stream_gradients, inputs, (c0, c1, c2), outputs, wanted, upcoming)
                 else:
                     if want_x != 0:
                         for h in T.serial(H):

@@ -15,6 +15,7 @@ from engram.kernels.contracts import GateForwardSpec, compute_dtype
 from engram.kernels.cpu.simd import (
     STREAMING_BYTES,
     Rows,
+    Tokens,
     fma,
     memory,
     program,
@@ -22,10 +23,12 @@ from engram.kernels.cpu.simd import (
     share,
     sum_row,
     sweep,
-    token_start,
 )
-from engram.kernels.cpu.weights import store_fused
+from engram.kernels.cpu.weights import Product, copy_rows
 from engram.kernels.formulas import Expr
+
+# From here on, a worker gains by multiplying the two weights once, into its scratch space.
+_TOKENS_WORTH_A_COPY = 3
 
 
 def gate_forward(spec: GateForwardSpec) -> Any:
@@ -35,7 +38,7 @@ def gate_forward(spec: GateForwardSpec) -> Any:
     weight_dtype, fusing = spec.weight_dtype or real, spec.weight_dtype is not None
 
     @T.macro
-    def add_products(d: Expr, n: Expr, sums: Any, xs: Rows, ks: Rows, ws: Rows, upcoming: Rows) -> None:
+    def add_products(d: Expr, n: Expr, sums: Any, xs: Rows, ks: Rows, ws: Rows | Product, upcoming: Rows) -> None:
         upcoming.prefetch(d)
         x = xs.load(d, n)
         k = ks.load(d, n)
@@ -96,29 +99,26 @@ def gate_forward(spec: GateForwardSpec) -> Any:
             width = T.cast(D, scalar)
             streaming = tokens * D * (H * spec.dtype.itemsize) > STREAMING_BYTES
             first, last = share(tokens, worker, workers)
-            ws = Rows(real, real, scratch if fusing else weight, 0, D)
-            if fusing:
-                hidden, embed = Rows(real, weight_dtype, weight, 0), Rows(real, weight_dtype, weight_embed, 0)
-                sweep(
-                    (0, T.if_then_else(first < last, H * D, 0)), store_fused, hidden, embed, T.cast(shift, scalar), ws
-                )
+            all_xs = Tokens(Rows(real, spec.dtype, x, 0, x_stream), inner_tokens, x_outer, x_inner)
+            all_ks = Tokens(Rows(real, spec.kv_dtype, keys, 0, keys_stream), inner_tokens, keys_outer, keys_inner)
+            all_vs = Tokens(Rows(real, spec.kv_dtype, value, value_offset), inner_tokens, value_outer, value_inner)
+            all_outs = Tokens(Rows(real, spec.dtype, out, 0, out_stream, streaming), inner_tokens, out_outer, out_inner)
+            hidden, embed = Rows(real, weight_dtype, weight, 0, D), Rows(real, weight_dtype, weight_embed, 0, D)
+            product = Product(hidden, embed, T.cast(shift, scalar))
+            ws = Rows(real, real, scratch, 0, D) if fusing else hidden
+            on_the_fly = last - first < _TOKENS_WORTH_A_COPY if fusing else False
+            if fusing and not on_the_fly:
+                sweep((0, H * D), copy_rows, ws, product)
             for t in T.serial(first, last):
+                xs, ks, vs, outs = all_xs[t], all_ks[t], all_vs[t], all_outs[t]
                 after = T.min(t + 1, last - 1)
-                xs = Rows(real, spec.dtype, x, token_start(t, inner_tokens, x_outer, x_inner), x_stream)
-                ks = Rows(real, spec.kv_dtype, keys, token_start(t, inner_tokens, keys_outer, keys_inner), keys_stream)
-                vs = Rows(
-                    real, spec.kv_dtype, value, value_offset + token_start(t, inner_tokens, value_outer, value_inner)
-                )
-                outs = Rows(
-                    real, spec.dtype, out, token_start(t, inner_tokens, out_outer, out_inner), out_stream, streaming
-                )
-                next_xs = Rows(real, spec.dtype, x, token_start(after, inner_tokens, x_outer, x_inner), x_stream)
-                next_ks = Rows(
-                    real, spec.kv_dtype, keys, token_start(after, inner_tokens, keys_outer, keys_inner), keys_stream
-                )
+                next_xs, next_ks = all_xs[after], all_ks[after]
                 if masked == 0 or mask[t] != 0:
                     for h in T.serial(H):
-                        sum_row(sums, D, add_products, xs[h], ks[h], ws[h], next_ks[h])
+                        if on_the_fly:
+                            sum_row(sums, D, add_products, xs[h], ks[h], product[h], next_ks[h])
+                        else:
+                            sum_row(sums, D, add_products, xs[h], ks[h], ws[h], next_ks[h])
                         stats[0, h] = sums[0]
                         stats[2, h] = formulas.inverse_rms(sums[1], width, T.cast(eps, scalar))
                         stats[3, h] = formulas.inverse_rms(sums[2], width, T.cast(eps, scalar))

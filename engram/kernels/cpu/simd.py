@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tilelang.cpu.language as T
@@ -66,7 +66,7 @@ class Rows:
     streaming: Expr = False
 
     def __getitem__(self, index: Expr) -> "Rows":
-        return Rows(self.real, self.dtype, self.buffer, self.start + index * self.stride, self.stride, self.streaming)
+        return replace(self, start=self.start + index * self.stride)
 
     def address(self, d: Expr) -> Expr:
         # As an index, the offset would double the time to lower: TileLang would try to prove its range.
@@ -87,6 +87,21 @@ class Rows:
 
     def copy_bits(self, source: "Rows", count: Expr) -> Expr:
         return T.call_extern("void", "memmove", self.address(0), source.address(0), count * self.dtype.itemsize)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The rows of each token, on the contracts' two token axes."""
+
+    first: Rows
+    inner_tokens: Expr
+    outer: Expr
+    inner: Expr
+
+    def __getitem__(self, t: Expr) -> Rows:
+        offset = T.truncdiv(t, self.inner_tokens) * self.outer + T.truncmod(t, self.inner_tokens) * self.inner
+        offset = T.if_then_else(t < self.inner_tokens, t * self.inner, offset)  # spares a dense batch the division
+        return replace(self.first, start=pinned(self.first.start + offset))
 
 
 def splat(value: Expr) -> Expr:
@@ -149,7 +164,3 @@ def sum_row(sums: Any, D: Expr, step: Any, *arguments: Any) -> None:
             blocks[i] = blocks[i] + terms[i]
     for i in T.unroll(sums.shape[0], explicit=True):
         sums[i] = total(blocks[i])
-
-
-def token_start(t: Expr, inner_tokens: Expr, outer: Expr, inner: Expr) -> Expr:
-    return pinned(T.truncdiv(t, inner_tokens) * outer + T.truncmod(t, inner_tokens) * inner)

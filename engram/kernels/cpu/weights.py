@@ -1,6 +1,7 @@
 """The fused weight, and the reduce step that turns the workers' partials into the two weights' gradients."""
 # mypy: disable-error-code="valid-type"
 
+from dataclasses import dataclass
 from typing import Any
 
 import tilelang.cpu.language as T
@@ -10,9 +11,24 @@ from engram.kernels.cpu.simd import Rows, memory, program, scalar_type, share, s
 from engram.kernels.formulas import Expr
 
 
+@dataclass(frozen=True)
+class Product:
+    """The fused weight's rows, computed as they are loaded."""
+
+    hidden: Rows
+    embed: Rows
+    shift: Expr
+
+    def __getitem__(self, index: Expr) -> "Product":
+        return Product(self.hidden[index], self.embed[index], self.shift)
+
+    def load(self, d: Expr, count: Expr) -> Expr:
+        return (self.hidden.load(d, count) + self.shift) * (self.embed.load(d, count) + self.shift)
+
+
 @T.macro
-def store_fused(d: Expr, count: Expr, hidden: Rows, embed: Rows, shift: Expr, fused: Rows) -> None:
-    fused.store(d, count, (hidden.load(d, count) + shift) * (embed.load(d, count) + shift))
+def copy_rows(d: Expr, count: Expr, target: Rows, source: Product) -> None:
+    target.store(d, count, source.load(d, count))
 
 
 def fused_weight(spec: FusedWeightSpec) -> Any:
@@ -31,14 +47,8 @@ def fused_weight(spec: FusedWeightSpec) -> Any:
         with T.Kernel(1):
             hidden = Rows(real, spec.weight_dtype, weight_hidden, 0)
             embed = Rows(real, spec.weight_dtype, weight_embed, 0)
-            sweep(
-                share(size, worker, workers),
-                store_fused,
-                hidden,
-                embed,
-                T.cast(shift, scalar_type(real)),
-                Rows(real, real, fused, 0),
-            )
+            product = Product(hidden, embed, T.cast(shift, scalar_type(real)))
+            sweep(share(size, worker, workers), copy_rows, Rows(real, real, fused, 0), product)
 
     return main
 
@@ -83,15 +93,7 @@ def grad_weight_reduce(spec: GradWeightReduceSpec) -> Any:
             weights = Rows(real, spec.weight_dtype, weight_hidden, 0), Rows(real, spec.weight_dtype, weight_embed, 0)
             grads = Rows(real, real, grad_hidden, 0), Rows(real, real, grad_embed, 0)
             rows = Rows(real, real, partial, 0, size)
-            sweep(
-                share(size, worker, workers),
-                reduce,
-                rows,
-                partials,
-                weights,
-                grads,
-                T.cast(shift, scalar_type(real)),
-                accumulate,
-            )
+            addend = T.cast(shift, scalar_type(real))
+            sweep(share(size, worker, workers), reduce, rows, partials, weights, grads, addend, accumulate)
 
     return main
