@@ -8,8 +8,6 @@ from benchmarks import harness
 from benchmarks.harness import Goal, Options, Table
 from benchmarks.workload import COMPILED, HEADLINE, LARGE, OURS, TILE_KERNELS, TINY, Shape, Workload, speedups
 
-HEADLINE_TITLE = "The gate at"
-
 
 def headline(shape: Shape, options: Options) -> Table:
     workload = Workload(shape, options.device)
@@ -25,7 +23,7 @@ def headline(shape: Shape, options: Options) -> Table:
                 rows[name][f"{label} GB/s"] = moved / times[name].median / 1e9
                 rows[name][f"{label} × ours"] = times[name].median / times[OURS].median
                 rows[name][f"{label} peak MB"] = harness.peak_memory(case, options.device) / 1e6
-    return Table(f"{HEADLINE_TITLE} {shape}. A step is forward plus backward", list(rows.values()))
+    return Table(f"The gate at {shape}. A step is forward plus backward", list(rows.values()))
 
 
 def scaling(shape: Shape, options: Options) -> Table:

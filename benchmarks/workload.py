@@ -77,9 +77,12 @@ class Workload:
 
     def modules(self, *, eager: bool = False) -> dict[str, Any]:
         torch.compiler.reset()  # each shape gets a graph of its own
+        backend = "eager" if self.shape == TINY else "inductor"  # a quick run measures nothing
         modules = {
             OURS: EngramGate(self.shape.width, self.shape.hc_mult, device=self.device),
-            COMPILED: torch.compile(PlainGate(self.shape).to(self.device), fullgraph=True, dynamic=False),
+            COMPILED: torch.compile(
+                PlainGate(self.shape).to(self.device), fullgraph=True, dynamic=False, backend=backend
+            ),
         }
         if eager:
             modules[EAGER] = PlainGate(self.shape).to(self.device)

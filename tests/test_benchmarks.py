@@ -1,0 +1,40 @@
+"""The benchmarks run, and their peer computes the same thing. Nothing here looks at a time."""
+
+import json
+
+import torch
+
+from benchmarks import chart, harness, report
+from benchmarks.__main__ import SUITES
+from benchmarks.workload import PlainGate, Shape
+from tests import problems, processes
+
+
+def test_every_suite_runs_and_the_chart_is_drawn(tmp_path):
+    output = processes.run("-m", "benchmarks", "--quick", "--json", tmp_path / "results.json")
+    results = json.loads((tmp_path / "results.json").read_bytes())
+    assert tuple(results["suites"]) == SUITES
+    assert results["machine"]["torch"].startswith(torch.__version__.split("+")[0])
+    for table in (table for suite in results["suites"].values() for table in suite["tables"]):
+        assert table["rows"]
+        assert table["title"] in output
+    assert len(chart.draw(results).axes[0].patches) == 2
+
+
+def test_the_peer_is_the_same_formula():
+    problem, peer = problems.make(), PlainGate(Shape(11, 2, 40))
+    peer.load_state_dict(problem.module().state_dict())
+    problem.check(problem.run_module(peer, lambda x, kv, mask: peer(x, kv)))
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    def case():
+        torch.empty(3000, dtype=torch.uint8)
+        return [torch.empty(2000, dtype=torch.uint8) for _ in range(2)]
+
+    assert harness.peak_memory(case, torch.device("cpu")) == 4000
+
+
+def test_a_missed_goal_is_marked():
+    table = harness.Table("", [{"ratio": 1.0}, {"ratio": 3.0}], [harness.Goal("ratio", least=2)])
+    assert "| 1.00 (missed) |\n| 3.00          |" in report.markdown(table)
