@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Cache, PreTrainedModel
 
+from engram.functional.routing import is_dtensor
+
 _PROBE_TOKENS = 3
 _PROBE_KEYWORD = "engram_probe"
 
@@ -46,7 +48,7 @@ def find_decoder(wrapped: Any) -> Decoder:
     """Check that Engram can be put into this model, and leave the model as it is."""
     model = find_model(wrapped)
     if isinstance(wrapped, (DistributedDataParallel, torch._dynamo.OptimizedModule)) or any(
-        hasattr(parameter, "device_mesh") for parameter in model.parameters()
+        map(is_dtensor, model.parameters())
     ):
         raise ValueError("model is already distributed or compiled, which would leave Engram out. Add Engram first.")
     if model.config.is_encoder_decoder:

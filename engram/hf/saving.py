@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from engram.config import EngramConfig
+from engram.functional.routing import is_dtensor
 from engram.hf.adding import Model, build_layers, check_fit, vacant_decoder
 from engram.hf.decoder import find_blocks, find_model
 from engram.hf.folder import Saved, read_folder, write_folder
@@ -69,7 +70,7 @@ def _state_dict(layers: list[Engram]) -> dict[str, Tensor]:
 
 
 def _whole(tensor: Any) -> Tensor:
-    return (tensor.full_tensor() if hasattr(tensor, "device_mesh") else tensor).cpu().contiguous()
+    return (tensor.full_tensor() if is_dtensor(tensor) else tensor).cpu().contiguous()
 
 
 def _token_map(config: EngramConfig, tensors: dict[str, Tensor]) -> Tensor | None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engram.config import EngramConfig
-from engram.functional import validation
+from engram.functional import routing, validation
 from engram.functional.hash import NO_TOKEN, checked_tokens, number_segments
 from engram.modules.conv import ShortConv
 from engram.modules.gate import EngramGate
@@ -221,7 +221,7 @@ def resident_table(layer: Engram) -> Table:
     """The layer's table, for a function that is about to move it elsewhere."""
     if not isinstance(layer, Engram):
         raise TypeError(f"layer must be an Engram, but got {type(layer).__name__}")
-    if type(layer.table) is not Table or hasattr(layer.table.weight, "device_mesh"):
+    if type(layer.table) is not Table or routing.is_dtensor(layer.table.weight):
         raise ValueError("layer must have an ordinary table, but got one that is already sharded or offloaded")
     return layer.table
 

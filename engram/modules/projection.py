@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from engram.config import EngramConfig
+from engram.functional import routing
 from engram.functional.projection import project
 
 
@@ -30,11 +31,9 @@ class KeyValueProjection(nn.Linear):
 
 
 @torch.no_grad()
-def _zero_from_row(parameter: Tensor, start: int) -> None:
+def _zero_from_row(parameter: Any, start: int) -> None:
     """`parameter[start:] = 0`, also under FSDP2, where that slice would be a gathered copy."""
     keep = torch.arange(len(parameter), device=parameter.device) < start
-    if hasattr(parameter, "device_mesh"):
-        from torch.distributed.tensor import DTensor
-
-        keep = DTensor.from_local(keep, parameter.device_mesh)
+    if routing.is_dtensor(parameter):
+        keep = type(parameter).from_local(keep, parameter.device_mesh)
     parameter.copy_(torch.where(keep.view(-1, *[1] * (parameter.ndim - 1)), parameter, 0))
