@@ -12,6 +12,7 @@ from engram.kernels.cpu.conv import conv_backward, conv_forward
 from engram.kernels.cpu.gate_backward import gate_backward
 from engram.kernels.cpu.gate_forward import gate_forward
 from engram.kernels.cpu.weights import fused_weight, grad_weight_reduce
+from engram.kernels.passes import SkipNeedless
 
 _PROGRAMS: dict[type, Callable[[Any], Any]] = {
     contracts.FusedWeightSpec: fused_weight,
@@ -43,10 +44,8 @@ extern "C" bool launch(const char* packed) {{ return Team<Call, work>::run(packe
 def generate(spec: contracts.Spec, fields: dict[str, str]) -> str:
     """`fields` gives the `struct` code of each value that a launch packs, in order."""
     # The launch code has checked the bounds, and a check per access would halve the speed.
-    with (
-        tvm.transform.PassContext(opt_level=3, config={"tl.disable_safe_memory_legalize": True}),
-        tvm.target.Target("c"),
-    ):
+    config = {"tl.disable_safe_memory_legalize": True}
+    with tvm.transform.PassContext(opt_level=3, config=config, instruments=[SkipNeedless()]), tvm.target.Target("c"):
         lowered = tilelang.lower(_PROGRAMS[type(spec)](spec), target="c").kernel_source
     # What comes before the function declares our templates as plain C functions.
     kernel = lowered[lowered.rindex("int32_t main_kernel(") :].rstrip() + "\n"

@@ -19,6 +19,7 @@ from engram.kernels.cuda.gate_forward import gate_forward
 from engram.kernels.cuda.plan import Plan
 from engram.kernels.cuda.signatures import Signature, Variant, signature_of
 from engram.kernels.cuda.weights import fused_weight, grad_weight_reduce
+from engram.kernels.passes import SkipNeedless
 
 _ROW_PROGRAMS: dict[type, Callable[..., None]] = {
     contracts.GateForwardSpec: gate_forward,
@@ -41,18 +42,7 @@ _PASS_CONFIG = {
     "arith.z3_rlimit": 1,  # nothing here needs a proof
 }
 
-# These take most of the lowering's time.
-_NEEDLESS_PASSES = (
-    "tl.LegalizeNegativeIndex",  # no index here is negative
-    "s_tir.HoistIfThenElse",  # a branch hoisted out of a loop copies the loop
-    "tl.PlanAndUpdateBufferAllocationLocation",  # nvcc finds each array's lifetime itself
-)
-
-
-@tvm.instrument.pass_instrument
-class _SkipPasses:
-    def should_run(self, module: Any, info: Any) -> bool:
-        return info.name not in _NEEDLESS_PASSES
+_LOOP_COPYING_PASS = "s_tir.HoistIfThenElse"  # a branch hoisted out of a loop copies the loop
 
 
 def lower(spec: contracts.Spec, plan: Plan | None, aligned: bool) -> tuple[str, Variant]:
@@ -66,7 +56,10 @@ def lower(spec: contracts.Spec, plan: Plan | None, aligned: bool) -> tuple[str, 
             _ROW_PROGRAMS[type(spec)](spec, plan, aligned, args)
     # Every GPU gets sm_80's instructions, so the host model runs the very source that nvcc compiles.
     target = determine_target({"kind": "cuda", "arch": "sm_80"}, return_object=True)
-    with tvm.transform.PassContext(opt_level=3, config=_PASS_CONFIG, instruments=[_SkipPasses()]), target:
+    with (
+        tvm.transform.PassContext(opt_level=3, config=_PASS_CONFIG, instruments=[SkipNeedless(_LOOP_COPYING_PASS)]),
+        target,
+    ):
         artifact = tilelang.lower(builder.get(), target=target)
     (function,) = artifact.device_mod.functions.values()
     return artifact.kernel_source, Variant(
