@@ -16,7 +16,7 @@ def draw(results: dict) -> Figure:
     bars += [(f"{COMPILED}, with huge pages for all of PyTorch", table, COMPILED, "#6b7580") for table in huge]
     bars += [(OURS, plain, OURS, "#0b72c9")]
 
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    figure = Figure(figsize=(9, 4), layout="constrained")
     axes, width = figure.subplots(), 0.84 / len(bars)
     for i, (label, table, peer, colour) in enumerate(bars):
         times = [row[f"{peer} ms"] for row in table["rows"]]
@@ -32,7 +32,7 @@ def draw(results: dict) -> Figure:
         f"{title}\n{machine['device']}, {machine['instructions']}, {machine['threads']} threads", fontsize=10
     )
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper left", fontsize=9)
+    figure.legend(frameon=False, loc="outside lower center", ncols=3, fontsize=9)
     return figure
 
 
