@@ -49,12 +49,16 @@ class _DenseLookup(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (rows,) = ctx.saved_tensors
         if routing.choose_backward(grad) is not Route.EAGER:
-            return torch.ops.aten.embedding_dense_backward(grad, rows, ctx.table_rows, -1, False), None
-        return dense_gradient(rows.flatten(), grad.flatten(0, -2), ctx.table_rows), None
+            sums = torch.ops.aten.embedding_dense_backward(at_least_fp32(grad), rows, ctx.table_rows, -1, False)
+            return sums.to(grad.dtype), None
+        return dense_gradient(rows.flatten(), grad.reshape(-1, grad.shape[-1]), ctx.table_rows), None
 
 
 def lookup(weight: Tensor, rows: Tensor, sparse: bool) -> Tensor:
     """`weight[rows]`, with a dense or a sparse gradient."""
-    if not sparse and weight.is_cpu and routing.needs_grad(weight) and routing.choose(weight, rows) is Route.EAGER:
+    # An exported graph would widen the whole table at every call, also to serve.
+    if sparse or not weight.is_cpu or not routing.needs_grad(weight) or torch.compiler.is_exporting():
+        return F.embedding(rows, weight, sparse=sparse)
+    if routing.choose(weight, rows) is Route.EAGER:
         return _DenseLookup.apply(weight, rows)
-    return F.embedding(rows, weight, sparse=sparse)
+    return F.embedding(rows, at_least_fp32(weight)).to(weight.dtype)
