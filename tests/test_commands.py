@@ -20,7 +20,7 @@ SMALL = ["--hidden-size", "40", "--hc-mult", "2", "--dtype", "float32"]
 def test_check_passes(spy, capsys):
     assert main(["check", "--device", "cpu", *SMALL]) == 0
     output = capsys.readouterr().out
-    assert all(word in output for word in (torch.__version__, "Cache:", BACKEND.tier, "kernels agree"))
+    assert all(word in output for word in (torch.__version__.split("+")[0], "Cache:", BACKEND.tier, "kernels agree"))
     assert len(spy.launches) == 6
 
 

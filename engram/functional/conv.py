@@ -134,6 +134,11 @@ def _check_backward(
     validation.check_exactly("rstd", rstd, u.device, taps.dtype, u.shape[:3])
 
 
+def _run_backward(*inputs: Any) -> tuple[Tensor, Tensor]:
+    _check_backward(*inputs)
+    return launch_conv.backward(find, *inputs)
+
+
 @torch.library.custom_op(
     "engram::short_conv_bwd",
     mutates_args=(),
@@ -141,8 +146,7 @@ def _check_backward(
     "SymInt num_cores) -> (Tensor, Tensor)",
 )
 def _backward_op(*inputs: Any) -> tuple[Tensor, Tensor]:
-    _check_backward(*inputs)
-    return launch_conv.backward(find, *inputs)
+    return _run_backward(*inputs)
 
 
 @_backward_op.register_fake
@@ -172,7 +176,7 @@ def _backward(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...
             grad_u, grad_taps = reference.conv_gradients(padded, u, taps, segment, rstd, dilation)
         else:
             inputs = padded, u, taps, segment, rstd, dilation, num_cores
-            grad_u, partial = _backward_op(*inputs) if route is Route.OP else launch_conv.backward(find, *inputs)
+            grad_u, partial = (_backward_op if route is Route.OP else _run_backward)(*inputs)
             grad_taps = partial.sum(0)
     return grad_u, grad_out if need_x else None, grad_taps, None, None, None, None, None
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engram.functional import reference, settings, validation
+from engram.functional import reference, routing, settings, validation
 from engram.functional.preloading import preload
 from engram.functional.selection import find
 from engram.kernels import launch_gate
@@ -62,8 +62,7 @@ def run_in_place(*inputs: Any, save: bool) -> Tensor | None:
     x, kv, value = inputs[:3]
     validation.check_writable("hidden_states", x)
     # A kernel may write a stream before it has read the keys and value of the next.
-    storage = x.untyped_storage()
-    shared = any(each is not None and each.untyped_storage() is storage for each in (kv, value))
+    shared = _share_memory(x, kv) or (value is not None and _share_memory(x, value))
     out, _, gate, _, _ = _launch(find, *inputs, save, x.stride()[-1:] == (1,) and not shared)
     if out is x:
         torch.autograd.graph.increment_version(x)
@@ -72,9 +71,17 @@ def run_in_place(*inputs: Any, save: bool) -> Tensor | None:
     return gate
 
 
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    a, b = first.untyped_storage(), second.untyped_storage()
+    return -a.nbytes() < a.data_ptr() - b.data_ptr() < b.nbytes()
+
+
 def run_reference(inputs: Inputs) -> tuple[Tensor, ...]:
     x, kv, value, w, embed, mask = inputs[:6]
     _, real = check(inputs)
+    if mask is not None and (values := routing.beneath_transforms(mask)) is not None:
+        with torch._C._DisableFuncTorch():
+            validation.check_mask_values(values)
     w = w.to(real) if embed is None else reference.fused_weight(w, embed, inputs.zero_centered, real)
     streams, keys, value = reference.as_streams(x, kv, value, w, token_rank(kv, value, w.shape[1]))
     stats = reference.statistics(streams, keys, w, mask, inputs.eps, inputs.clamp)

@@ -25,6 +25,14 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def beneath_transforms(tensor: Tensor) -> Tensor | None:
+    """The tensor that `torch.func` has wrapped, or `None` while tracing, when its values can't be read."""
+    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+        return None
+    plain = torch.func.debug_unwrap(tensor)
+    return plain if type(plain) in _PLAIN else None
+
+
 def choose(*tensors: Tensor | None) -> Route:
     if is_transformed():
         return Route.REFERENCE

@@ -73,6 +73,7 @@ class EngramGate(nn.Module):
         # While frozen: each weight's former `requires_grad`, and the weights that `weight_fused` was made from.
         self._thawed: tuple[bool, bool] | None = None
         self._fused_from: tuple[Any, ...] = ()
+        self._reads_buffer = False
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -103,7 +104,8 @@ class EngramGate(nn.Module):
         embed: Tensor | None = self.weight_embed
         if self._thawed is not None:
             self._check_frozen()
-            if weight.dtype is not torch.float64:
+            # An exported graph couldn't refresh the buffer when it loads new weights.
+            if self._reads_buffer and not torch.compiler.is_exporting():
                 weight, embed = self.weight_fused, None
         if type(return_gate) is not bool or type(inplace) is not bool:
             validation.check_flags(return_gate=return_gate, inplace=inplace)
@@ -155,10 +157,13 @@ class EngramGate(nn.Module):
             if (buffer := getattr(self, name)).device != device:
                 setattr(self, name, torch.zeros_like(buffer, device=device))
         if self._thawed is not None and self.weight_embed.device == device:
-            with torch.no_grad():
+            with torch.inference_mode():  # the buffer may have been made in it
                 fused = engram_fused_weight(self.weight_hidden, self.weight_embed, zero_centered=self.zero_centered)
                 self.weight_fused.copy_(fused)
             self._fused_from = self._weight_versions()
+            # An inference tensor has no version counter, so a write to it would leave the buffer stale unnoticed.
+            weights = self.weight_hidden, self.weight_embed
+            self._reads_buffer = not any(each.dtype is torch.float64 or each.is_inference() for each in weights)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "EngramGate":
         before = {name: getattr(self, name) for name in _BUFFERS}

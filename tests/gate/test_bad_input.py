@@ -7,7 +7,8 @@ import torch
 
 from engram import EngramGate, set_num_cores
 from engram.functional import engram_fused_weight, engram_gate, engram_gate_bwd, engram_gate_fwd, engram_grad_w_reduce
-from tests import processes
+from tests import problems, processes
+from tests.conv_problems import ConvProblem
 
 X, KV, W, STAT = torch.ones(3, 2, 40), torch.ones(3, 3, 40), torch.ones(2, 40), torch.ones(3, 2)
 GOOD = {"hidden_states": X, "kv": KV, "weight_hidden": W, "weight_embed": W + 1}
@@ -133,3 +134,25 @@ def test_the_environment(monkeypatch):
     monkeypatch.setenv("ENGRAM_BACKEND", "triton")
     with pytest.raises(ValueError, match="ENGRAM_BACKEND must be one of auto, tilelang, reference, but got 'triton'"):
         engram_gate(**GOOD)
+
+
+def test_an_additive_mask_is_refused_under_torch_func():
+    gate, mask = EngramGate(40, 2), torch.tensor([0, -math.inf, 0])
+    for transformed in torch.vmap(gate), torch.func.grad(lambda *inputs: gate(*inputs).sum()):
+        with pytest.raises(ValueError, match="holds -inf"):
+            transformed(X, KV, mask)
+        assert transformed(X, KV, (mask == 0).long()).isfinite().all()
+
+
+def test_a_weight_whose_memory_was_freed():
+    gate = EngramGate(40, 2)
+    gate.weight_hidden.untyped_storage().resize_(0)  # as FSDP does
+    with pytest.raises(ValueError, match=r"shape \[2, 40\] was freed"):
+        gate(X, KV)
+
+
+@pytest.mark.parametrize("make", [problems.make, ConvProblem])
+def test_a_saved_tensor_hook_that_changes_the_dtype(make):
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: t.bfloat16() if t.dim() > 2 else t, lambda t: t)
+    with hooks, pytest.raises(TypeError, match="must be torch"):
+        make().run()

@@ -186,3 +186,29 @@ def test_training_after_a_first_call_in_inference_mode(spy):
         gate(problem.x, problem.kv)
         gate.freeze()(problem.x, problem.kv)
     problem.check(problem.run_module(gate.unfreeze()))
+
+
+def test_a_gate_frozen_in_inference_mode_follows_its_weights():
+    problem = problems.make()
+    with torch.inference_mode():
+        gate = EngramGate(40, 2).freeze()
+        gate.weight_hidden.copy_(problem.hidden)
+        gate.weight_embed.copy_(problem.embed)
+        out = gate(problem.x, problem.kv)
+    assert_close(out, problem.expected()[0])
+    assert_same_bits(gate.to("cpu")(problem.x, problem.kv), out)
+
+
+def test_an_exported_frozen_gate_follows_loaded_weights():
+    problem = problems.make()
+    exported = torch.export.export(EngramGate(40, 2).freeze(), (problem.x, problem.kv)).module()
+    exported.load_state_dict(problem.module().state_dict())
+    assert_close(exported(problem.x, problem.kv), problem.expected()[0])
+
+
+def test_in_place_sees_an_overlap_between_separate_storages():
+    problem = problems.make((1,))
+    gate, array = problem.module().freeze(), problem.kv.numpy()
+    x, kv = torch.from_numpy(array[:, 1:]), torch.from_numpy(array)
+    expected = gate(x, kv)
+    assert_same_bits(gate(x, kv, inplace=True), expected)

@@ -66,6 +66,10 @@ def _scratch_bytes(spec: Spec) -> int:
     return 0
 
 
+def _refuse_freed(tensor: torch.Tensor) -> int:
+    raise ValueError(f"every tensor must have memory, but the storage of one of shape {list(tensor.shape)} was freed")
+
+
 def _bind(spec: Spec, launch: Any) -> Kernel:
     pack = struct.Struct("P" + "".join(_fields(spec).values())).pack
     width, scratch_bytes = getattr(spec, "hidden_size", 1), _scratch_bytes(spec)
@@ -75,7 +79,7 @@ def _bind(spec: Spec, launch: Any) -> Kernel:
     def kernel(tensors: Any, scalars: Any) -> None:
         items = scalars[0] * scalars.length if convolution else scalars[0]
         team = 1 if items == 1 else threads.count(items * row, min(items, getattr(scalars, "workers", items)))
-        pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        pointers = [0 if tensor is None else tensor.data_ptr() or _refuse_freed(tensor) for tensor in tensors]
         if not launch(pack(threads.OPENMP_ADDRESS, *pointers, *scalars, width, scratch_bytes, team, team)):
             raise MemoryError(f"can't allocate {scratch_bytes} bytes of scratch space for each of {team} threads")
 
