@@ -254,3 +254,15 @@ ARGUMENTS: dict[type, tuple[Any, Any]] = {
     ConvForwardSpec: (ConvForwardTensors, ConvForwardScalars),
     ConvBackwardSpec: (ConvBackwardTensors, ConvBackwardScalars),
 }
+
+
+def tensor_dtypes(spec: Spec) -> dict[str, torch.dtype]:
+    """The dtype of each of a spec's tensors, in order, where the compute dtype is fp32."""
+    groups = {
+        "dtype": ("x", "u", "out", "grad_out", "grad_x", "grad_u"),
+        "kv_dtype": ("keys", "value", "grad_keys", "grad_value"),
+        "weight_dtype": ("weight", "weight_hidden", "weight_embed"),
+    }
+    dtypes = {name: getattr(spec, field, None) for field, names in groups.items() for name in names}
+    dtypes |= {"mask": torch.bool, "segment": torch.int32}
+    return {name: dtypes.get(name) or torch.float32 for name in ARGUMENTS[type(spec)][0]._fields}

@@ -7,20 +7,18 @@ gives that sum and `grad_taps`, and the second computes `grad_n` again, from the
 from typing import Any
 
 import tilelang.ascend.language as T
-import torch
 
 from engram.kernels.ascend.conv_window import RUN, SCALAR_PITCH, Run, Window, sigmoid
 from engram.kernels.ascend.rows import RowSums, Span, each_span, pitches_for
 from engram.kernels.ascend.tiles import first_that_fits, order
 from engram.kernels.ascend.tracing import each_worker, serial, trace
 from engram.kernels.ascend.vectors import Sum, Vector, each_vector, splat
-from engram.kernels.contracts import ConvBackwardScalars, ConvBackwardSpec, ConvBackwardTensors
+from engram.kernels.contracts import ConvBackwardSpec
 from engram.kernels.formulas import Expr
 
 
 def conv_backward(spec: ConvBackwardSpec) -> Any:
-    dtypes = dict.fromkeys(("grad_out", "u", "grad_u"), spec.dtype) | {"segment": torch.int32}
-    return trace("conv_backward", ConvBackwardTensors, dtypes, ConvBackwardScalars, choose_layout(spec).run)
+    return trace("conv_backward", spec, choose_layout(spec).run)
 
 
 def choose_layout(spec: ConvBackwardSpec) -> "_Backward":

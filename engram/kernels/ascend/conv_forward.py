@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import tilelang.ascend.language as T
-import torch
 
 from engram.kernels import formulas
 from engram.kernels.ascend.conv_window import RUN, SCALAR_PITCH, Run, Window, each_row, sigmoid
@@ -12,13 +11,12 @@ from engram.kernels.ascend.rows import RowSums, Span, each_span, pitches_for
 from engram.kernels.ascend.tiles import first_that_fits
 from engram.kernels.ascend.tracing import divide_up, serial, small, trace, when, wide
 from engram.kernels.ascend.vectors import LANES, Vector, each_vector, lanewise, splat
-from engram.kernels.contracts import ConvForwardScalars, ConvForwardSpec, ConvForwardTensors
+from engram.kernels.contracts import ConvForwardSpec
 from engram.kernels.formulas import Expr
 
 
 def conv_forward(spec: ConvForwardSpec) -> Any:
-    dtypes = dict.fromkeys(("u", "x", "out"), spec.dtype) | {"segment": torch.int32}
-    return trace("conv_forward", ConvForwardTensors, dtypes, ConvForwardScalars, choose_layout(spec).run)
+    return trace("conv_forward", spec, choose_layout(spec).run)
 
 
 def choose_layout(spec: ConvForwardSpec) -> "_Forward":

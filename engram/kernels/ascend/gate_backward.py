@@ -6,21 +6,17 @@ import tilelang.ascend.language as T
 import torch
 
 from engram.kernels import formulas
-from engram.kernels.ascend.gate_plan import Plan, Step, Token, Value, Weight, each_step, plans
+from engram.kernels.ascend.gate_plan import STATISTICS, Plan, Step, Token, Value, Weight, each_step, plans
 from engram.kernels.ascend.rows import RowSums, Span, each_span, pitch_for
 from engram.kernels.ascend.tiles import Layout, Tile, first_that_fits, order
 from engram.kernels.ascend.tracing import each_worker, serial, trace, when
 from engram.kernels.ascend.vectors import LANES, Sum, Vector, each_vector, lanewise, splat
-from engram.kernels.contracts import GateBackwardScalars, GateBackwardSpec, GateBackwardTensors
+from engram.kernels.contracts import GateBackwardSpec
 from engram.kernels.formulas import Expr
-
-_STATISTICS = ("gate", "dot", "rstd_x", "rstd_k")
 
 
 def gate_backward(spec: GateBackwardSpec) -> Any:
-    dtypes = dict.fromkeys(("grad_out", "x", "grad_x"), spec.dtype) | {"mask": torch.int8}
-    dtypes |= dict.fromkeys(("keys", "value", "grad_keys", "grad_value"), spec.kv_dtype)
-    return trace("gate_backward", GateBackwardTensors, dtypes, GateBackwardScalars, choose_layout(spec).run)
+    return trace("gate_backward", spec, choose_layout(spec).run)
 
 
 def choose_layout(spec: GateBackwardSpec) -> "_Backward":
@@ -33,7 +29,7 @@ class _Backward(Layout):
         self.spec, self.plan = spec, plan
         self.statistics_inbox, self.value_inbox, self.key_inbox = self.inbox(), self.inbox(), self.inbox()
         self.value_outbox, self.key_outbox = self.outbox(), self.outbox()
-        self.statistics = self.tile("statistics", len(_STATISTICS), LANES, ring=self.statistics_inbox)
+        self.statistics = self.tile("statistics", len(STATISTICS), LANES, ring=self.statistics_inbox)
         self.go = self.tile("go_in", plan.rows, plan.pitch, spec.dtype, self.value_inbox)
         self.v = Value(self, spec, plan, self.value_inbox)
         self.sums = RowSums(self, 1, plan.rows, spec.hidden_size, plan.pitch)
@@ -74,7 +70,7 @@ class _Backward(Layout):
     def _run_step(self, step: Step) -> None:
         width, pitch = self.spec.hidden_size, self.plan.pitch
         with self.statistics_inbox.filling():
-            for index, name in enumerate(_STATISTICS):
+            for index, name in enumerate(STATISTICS):
                 start = step.first * self.spec.hc_mult + step.first_stream
                 self.statistics[index, 0].fetch(getattr(self.tensors, name), start, step.count * self.plan.streams)
         with self.statistics_inbox.draining():

@@ -6,23 +6,18 @@ import tilelang.ascend.language as T
 import torch
 
 from engram.kernels import formulas
-from engram.kernels.ascend.gate_plan import Plan, Step, Token, Value, Weight, each_step, plans
+from engram.kernels.ascend.gate_plan import STATISTICS, Plan, Step, Token, Value, Weight, each_step, plans
 from engram.kernels.ascend.rows import RowSums, Span, each_span, pitch_for
 from engram.kernels.ascend.tiles import Layout, Tile, first_that_fits, order
 from engram.kernels.ascend.tracing import serial, trace, when
 from engram.kernels.ascend.vectors import LANES, Sum, Vector, each_vector, lanewise, splat
 from engram.kernels.ascend.weights import fuse
-from engram.kernels.contracts import GateForwardScalars, GateForwardSpec, GateForwardTensors
+from engram.kernels.contracts import GateForwardSpec
 from engram.kernels.formulas import Expr
-
-_STATISTICS = ("gate", "dot", "rstd_x", "rstd_k")
 
 
 def gate_forward(spec: GateForwardSpec) -> Any:
-    weight_dtype = spec.weight_dtype or torch.float32
-    dtypes = {"x": spec.dtype, "out": spec.dtype, "keys": spec.kv_dtype, "value": spec.kv_dtype, "mask": torch.int8}
-    dtypes |= {"weight": weight_dtype, "weight_embed": weight_dtype}
-    return trace("gate_forward", GateForwardTensors, dtypes, GateForwardScalars, choose_layout(spec).run)
+    return trace("gate_forward", spec, choose_layout(spec).run)
 
 
 def choose_layout(spec: GateForwardSpec) -> "_Forward":
@@ -51,7 +46,7 @@ class _Forward(Layout):
         elif spec.residual:
             self.x_again = self.tile("x_again", plan.rows, plan.pitch, spec.dtype, self.value_inbox)
         self.sums = RowSums(self, 3, plan.rows, spec.hidden_size, plan.pitch)
-        self.statistics = self.tile("statistics", len(_STATISTICS), LANES, ring=self.statistics_outbox)
+        self.statistics = self.tile("statistics", len(STATISTICS), LANES, ring=self.statistics_outbox)
         self.out = self.tile("out_out", plan.rows, plan.pitch, spec.dtype, self.out_outbox)
 
     def run(self, tensors: Any, scalars: Any, block: Expr, blocks: Expr) -> None:
@@ -149,7 +144,7 @@ class _Forward(Layout):
             with when(token.is_masked), T.SimdVF():
                 zero = splat(0)
                 for stream in serial(self.plan.streams, "stream"):
-                    for index in range(len(_STATISTICS)):
+                    for index in range(len(STATISTICS)):
                         self.statistics[index, token.row + stream].store_first(zero)
 
     def _fetch_output_inputs(self, step: Step, span: Span) -> None:
@@ -187,6 +182,6 @@ class _Forward(Layout):
 
     def _save_statistics(self, step: Step) -> None:
         with self.statistics_outbox.draining(), when(self.scalars.save != 0):
-            for index, name in enumerate(_STATISTICS):
+            for index, name in enumerate(STATISTICS):
                 start = step.first * self.spec.hc_mult + step.first_stream
                 self.statistics[index, 0].send(getattr(self.tensors, name), start, step.count * self.plan.streams)

@@ -14,6 +14,7 @@ from engram.kernels.contracts import GateBackwardSpec, GateForwardSpec
 from engram.kernels.formulas import Expr
 
 GateSpec = GateForwardSpec | GateBackwardSpec
+STATISTICS = ("gate", "dot", "rstd_x", "rstd_k")  # the rows of their tile
 
 # The `x` and `k` of one step. Less leaves too few bytes in flight; more only delays the first result.
 _LEAST_STEP_BYTES, _MOST_STEP_BYTES = 8 * 1024, 32 * 1024

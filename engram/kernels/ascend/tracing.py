@@ -15,6 +15,7 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder import ir
 
+from engram.kernels.contracts import ARGUMENTS, Spec, tensor_dtypes
 from engram.kernels.formulas import Expr
 
 # The kernels address tensors by offset alone, so each is declared flat and longer than any memory.
@@ -25,19 +26,15 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def trace(
-    name: str, tensors_type: Any, dtypes: dict[str, torch.dtype], scalars_type: Any, body: Callable[..., None]
-) -> Any:
-    """Trace `body(tensors, scalars, block, blocks)` into a kernel whose parameters are the contract's fields.
-
-    A tensor that `dtypes` doesn't name is fp32.
-    """
+def trace(name: str, spec: Spec, body: Callable[..., None]) -> Any:
+    """Trace `body(tensors, scalars, block, blocks)` into a kernel whose parameters are the contract's fields."""
+    tensors_type, scalars_type = ARGUMENTS[type(spec)]
     builder = Builder()
     with builder.prim_func(name):
         shape = (T.int64(_ENDLESS),)
         tensors = [
-            ir.arg(field, ir.buffer(shape, dtype_name(dtypes.get(field, torch.float32))))
-            for field in tensors_type._fields
+            ir.arg(field, ir.buffer(shape, "int8" if dtype is torch.bool else dtype_name(dtype)))
+            for field, dtype in tensor_dtypes(spec).items()
         ]
         scalars = [
             ir.arg(field, tirx.Var(field, "int64" if kind is int else "float32"))

@@ -47,8 +47,7 @@ def fused_weight(spec: contracts.FusedWeightSpec) -> Any:
                 with outbox.draining():
                     fused.send(tensors.fused, *span, reread=True)
 
-    dtypes = dict.fromkeys(("weight_hidden", "weight_embed"), spec.weight_dtype)
-    return trace("fused_weight", contracts.FusedWeightTensors, dtypes, contracts.FusedWeightScalars, body)
+    return trace("fused_weight", spec, body)
 
 
 def grad_weight_reduce(spec: contracts.GradWeightReduceSpec) -> Any:
@@ -98,5 +97,4 @@ def grad_weight_reduce(spec: contracts.GradWeightReduceSpec) -> Any:
                     for index, (grad, _) in enumerate(pairs):
                         new[index, 0].send(grad, *span)
 
-    dtypes = dict.fromkeys(("weight_hidden", "weight_embed"), spec.weight_dtype)
-    return trace("reduce_grad_w", contracts.GradWeightReduceTensors, dtypes, contracts.GradWeightReduceScalars, body)
+    return trace("reduce_grad_w", spec, body)

@@ -14,8 +14,8 @@ class Signature(NamedTuple):
     tensors: dict[str, torch.dtype]  # in the contract's order
     scalars: dict[str, type]
     # Row kernels have a planner, and run one block per worker. A block of the others takes a few columns.
-    planner: Callable[[Any, int], plan.Plan] | None = None
-    block_columns: int = 0
+    planner: Callable[[Any, int], plan.Plan] | None
+    block_columns: int
 
 
 class Variant(NamedTuple):
@@ -28,40 +28,18 @@ class Variant(NamedTuple):
     stride_multiple: int  # 1 for the kernel that takes any alignment
 
 
+# Each kernel's name, planner and columns for a block.
+_KERNELS: dict[type, tuple[str, Any, int]] = {
+    c.FusedWeightSpec: ("fused_weight", None, plan.FUSE_THREADS),
+    c.GradWeightReduceSpec: ("grad_weight_reduce", None, plan.WARP),
+    c.GateForwardSpec: ("gate_forward", plan.gate_forward, 0),
+    c.GateBackwardSpec: ("gate_backward", plan.gate_backward, 0),
+    c.ConvForwardSpec: ("conv_forward", plan.conv_forward, 0),
+    c.ConvBackwardSpec: ("conv_backward", plan.conv_backward, 0),
+}
+
+
 def signature_of(spec: c.Spec) -> Signature:
-    match spec:
-        case c.FusedWeightSpec():
-            tensors = _dtypes(c.FusedWeightTensors, ("weight_hidden weight_embed", spec.weight_dtype))
-            return Signature("fused_weight", tensors, c.FusedWeightScalars.__annotations__, None, plan.FUSE_THREADS)
-        case c.GradWeightReduceSpec():
-            tensors = _dtypes(c.GradWeightReduceTensors, ("weight_hidden weight_embed", spec.weight_dtype))
-            return Signature("grad_weight_reduce", tensors, c.GradWeightReduceScalars.__annotations__, None, plan.WARP)
-        case c.GateForwardSpec():
-            tensors = _dtypes(
-                c.GateForwardTensors,
-                ("x out", spec.dtype),
-                ("keys value", spec.kv_dtype),
-                ("weight weight_embed", spec.weight_dtype or torch.float32),
-                ("mask", torch.bool),
-            )
-            return Signature("gate_forward", tensors, c.GateForwardScalars.__annotations__, plan.gate_forward)
-        case c.GateBackwardSpec():
-            tensors = _dtypes(
-                c.GateBackwardTensors,
-                ("grad_out x grad_x", spec.dtype),
-                ("keys value grad_keys grad_value", spec.kv_dtype),
-                ("mask", torch.bool),
-            )
-            return Signature("gate_backward", tensors, c.GateBackwardScalars.__annotations__, plan.gate_backward)
-        case c.ConvForwardSpec():
-            tensors = _dtypes(c.ConvForwardTensors, ("u x out", spec.dtype), ("segment", torch.int32))
-            return Signature("conv_forward", tensors, c.ConvForwardScalars.__annotations__, plan.conv_forward)
-        case c.ConvBackwardSpec():
-            tensors = _dtypes(c.ConvBackwardTensors, ("grad_out u grad_u", spec.dtype), ("segment", torch.int32))
-            return Signature("conv_backward", tensors, c.ConvBackwardScalars.__annotations__, plan.conv_backward)
-
-
-def _dtypes(tensors: Any, *groups: tuple[str, torch.dtype]) -> dict[str, torch.dtype]:
-    """Tensors that no group names are fp32."""
-    named = {name: dtype for names, dtype in groups for name in names.split()}
-    return {name: named.get(name, torch.float32) for name in tensors._fields}
+    name, planner, block_columns = _KERNELS[type(spec)]
+    _, scalars = c.ARGUMENTS[type(spec)]
+    return Signature(name, c.tensor_dtypes(spec), scalars.__annotations__, planner, block_columns)
