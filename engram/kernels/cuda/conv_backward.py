@@ -11,7 +11,7 @@ from typing import Any
 import tilelang.cuda.language as T
 
 from engram.kernels.contracts import ConvBackwardSpec
-from engram.kernels.cuda.conv_schedule import Share, clamp_token, find_terms
+from engram.kernels.cuda.conv_schedule import Share, clamp_token, find_terms, row_start, sweep_work
 from engram.kernels.cuda.language import PRELUDE, fast_sigmoid, fma, hold, macro
 from engram.kernels.cuda.plan import Plan
 from engram.kernels.cuda.team import Buffer, Ring, RowSums, Team
@@ -48,20 +48,18 @@ class _Backward:
             included = self.share.includes(stream)
             if team.index == 0 and (team.plan.tiled or not included):
                 for k in T.serial(spec.kernel_size):
-                    team.clear_row(self.args.partial, self.row(self.first_partial + k, stream))
+                    team.clear_row(self.args.partial, row_start(self.spec, self.first_partial + k, stream))
             if included:
                 self.share.walk_runs(self.walk, stream)
                 if not team.plan.tiled:
-                    row = self.row(self.first_partial, stream)
+                    row = row_start(self.spec, self.first_partial, stream)
                     team.fold(self.args.partial, row, spec.hc_mult * spec.hidden_size, self.grad_taps, spec.kernel_size)
                     self.clear_grad_taps()
 
     @macro
     def walk(self, stream: Expr, first_token: Expr, rows: Expr, sweep: Expr) -> None:
         team, args, spec, plan = self.team, self.args, self.spec, self.team.plan
-        chunk = hold(sweep % plan.chunks) if plan.tiled else 0
-        sums = not plan.tiled or sweep < plan.chunks
-        writes = not plan.tiled or sweep >= plan.chunks
+        chunk, sums, writes = sweep_work(plan, sweep)
         steps = rows + 2 * self.halo
         start = hold(first_token + (rows - 1 + self.halo) * spec.dilation)  # the token whose `u` step 0 fetches
         rstd = team.zeros(spec.kernel_size)  # of the rows under the taps
@@ -84,17 +82,19 @@ class _Backward:
                 if owned and sums:
                     self.sums.add(slot, chunk, terms)
                 if owned and writes:
-                    self.write(step, self.row(token, stream), chunk, rstd[self.halo], self.sums.total(slot)[0])
+                    self.write(
+                        step, row_start(self.spec, token, stream), chunk, rstd[self.halo], self.sums.total(slot)[0]
+                    )
         if plan.tiled and writes:
             self.flush_grad_taps(stream, chunk)
 
     @macro
     def fetch(self, stream: Expr, start: Expr, chunk: Expr, step: Expr) -> None:
         earliest = start - step * self.spec.dilation
-        self.u.fetch(step, self.row(clamp_token(earliest, self.tokens), stream), chunk)
+        self.u.fetch(step, row_start(self.spec, clamp_token(earliest, self.tokens), stream), chunk)
         if step >= self.halo:
             token = clamp_token(earliest + self.halo * self.spec.dilation, self.tokens)
-            self.go.fetch(step, self.row(token, stream), chunk)
+            self.go.fetch(step, row_start(self.spec, token, stream), chunk)
 
     @macro
     def propagate(self, step: Expr, stream: Expr, chunk: Expr, rstd: Buffer, has_term: Buffer, counts: Expr) -> Buffer:
@@ -104,7 +104,7 @@ class _Backward:
         for vector in T.unroll(plan.vectors):
             column = team.column(chunk, vector)
             if team.has(column):
-                taps = [team.load(self.args.taps, self.row(k, stream), column) for k in range(size)]
+                taps = [team.load(self.args.taps, row_start(self.spec, k, stream), column) for k in range(size)]
                 u = [self.u.read_bits(step - k, vector) for k in range(size)]
                 go = self.go.read_bits(step, vector)
                 for four in T.unroll(plan.lanes // 4):
@@ -158,7 +158,7 @@ class _Backward:
             for vector in T.unroll(plan.vectors):
                 column = team.column(chunk, vector)
                 if team.has(column):
-                    row = self.row(self.first_partial + k, stream)
+                    row = row_start(self.spec, self.first_partial + k, stream)
                     team.add_to(self.args.partial, row, column, self.grad_taps, k * plan.elements + vector * plan.lanes)
         self.clear_grad_taps()
 
@@ -169,6 +169,3 @@ class _Backward:
 
     def load_rstd(self, token: Expr, stream: Expr) -> Expr:
         return self.args.rstd[clamp_token(token, self.tokens) * self.spec.hc_mult + stream]
-
-    def row(self, index: Expr, stream: Expr) -> Expr:
-        return hold((index * self.spec.hc_mult + stream) * self.spec.hidden_size)

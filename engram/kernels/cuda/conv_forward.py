@@ -7,7 +7,7 @@ import tilelang.cuda.language as T
 
 from engram.kernels import formulas
 from engram.kernels.contracts import ConvForwardSpec
-from engram.kernels.cuda.conv_schedule import Share, clamp_token, find_terms
+from engram.kernels.cuda.conv_schedule import Share, clamp_token, find_terms, row_start, sweep_work
 from engram.kernels.cuda.language import PRELUDE, divide, fast_sigmoid, fma, hold, macro
 from engram.kernels.cuda.plan import Plan
 from engram.kernels.cuda.team import Buffer, Ring, RowSums, Team
@@ -38,9 +38,7 @@ class _Forward:
     @macro
     def walk(self, stream: Expr, first_token: Expr, rows: Expr, sweep: Expr) -> None:
         team, args, spec, plan = self.team, self.args, self.spec, self.team.plan
-        chunk = hold(sweep % plan.chunks) if plan.tiled else 0
-        sums = not plan.tiled or sweep < plan.chunks
-        writes = not plan.tiled or sweep >= plan.chunks
+        chunk, sums, writes = sweep_work(plan, sweep)
         start = hold(first_token - self.halo * spec.dilation)
         taps = self.load_taps(stream, chunk, writes)
         rstd = team.zeros(spec.kernel_size)  # of the rows under the taps
@@ -63,7 +61,7 @@ class _Forward:
                         args.rstd[token * spec.hc_mult + stream] = rstd[self.halo]
                     if owned and position >= args.past:
                         out_token = sequence * args.length + position - args.past
-                        self.write(step, self.row(out_token, stream), chunk, taps, rstd, has_term)
+                        self.write(step, row_start(self.spec, out_token, stream), chunk, taps, rstd, has_term)
 
     @macro
     def load_taps(self, stream: Expr, chunk: Expr, wanted: Expr) -> Buffer:
@@ -73,7 +71,7 @@ class _Forward:
             for vector in T.unroll(plan.vectors):
                 column = team.column(chunk, vector)
                 if wanted and team.has(column):
-                    loaded = team.load(self.args.taps, self.row(k, stream), column)
+                    loaded = team.load(self.args.taps, row_start(self.spec, k, stream), column)
                     for i in T.unroll(plan.lanes):
                         taps[k * plan.elements + vector * plan.lanes + i] = loaded[i]
         return taps
@@ -82,7 +80,7 @@ class _Forward:
     def fetch(self, stream: Expr, start: Expr, chunk: Expr, writes: Expr, step: Expr) -> None:
         args = self.args
         token = clamp_token(start + step * self.spec.dilation, self.tokens)
-        self.u.fetch(step, self.row(token, stream), chunk)
+        self.u.fetch(step, row_start(self.spec, token, stream), chunk)
         if self.x is not None:
             sequence, position = divide(token, args.past + args.length)
             if writes and step >= self.halo and position >= args.past:
@@ -120,6 +118,3 @@ class _Forward:
                     for i in T.unroll(plan.lanes):
                         out[i] += x[i]
                 team.store(self.args.out, row, column, out)
-
-    def row(self, index: Expr, stream: Expr) -> Expr:
-        return hold((index * self.spec.hc_mult + stream) * self.spec.hidden_size)
