@@ -14,7 +14,7 @@ from torch import Tensor
 from engram.kernels import contracts, memory
 from engram.kernels.backend import FindKernel
 from engram.kernels.launch_weights import as_kernel_weights
-from engram.kernels.layout import Strides, merge_token_axes, stream_stride, token_rank, with_dense_rows
+from engram.kernels.layout import merge_token_axes, stream_stride, token_rank, with_dense_rows
 
 _UNSAVED = (None, None, None, None)
 
@@ -52,43 +52,16 @@ def forward(
         weight, weight_embed = as_kernel_weights(weight, weight_embed, real)
         weight_dtype = weight.dtype
     kernel = find(contracts.GateForwardSpec(hidden_size, hc_mult, x.dtype, kv.dtype, residual, weight_dtype), x.device)
-    options = mask is not None, save, workers, eps, clamp, zero_centered
+    options = int(mask is not None), int(save), workers, float(eps), float(clamp), float(zero_centered)
     pending: list[Any] = [(rank, with_dense_rows(x), with_dense_rows(kv), _dense(value), _flags(mask), out, *stats)]
     while pending:
         rank, x, kv, value, mask, *outputs = operands = pending.pop()
-        strides = x.stride(), kv.stride(), None if value is None else value.stride(), outputs[0].stride()
-        if scalars := _forward_scalars(x.shape, rank, hc_mult, hidden_size, strides, options):
-            value = kv if value is None else value
-            kernel(contracts.GateForwardTensors(x, kv, value, weight, weight_embed, mask, *outputs), scalars)
+        if layout := _layout_scalars(rank, hc_mult, hidden_size, [x], kv, value, [outputs[0]]):
+            tensors = x, kv, kv if value is None else value, weight, weight_embed, mask, *outputs
+            kernel(contracts.GateForwardTensors._make(tensors), contracts.GateForwardScalars._make((*layout, *options)))
         else:
             pending += _split(*operands)
     return out, stats
-
-
-def _forward_scalars(
-    shape: Sequence[int], rank: int, hc_mult: int, hidden_size: int, strides: Any, options: Any
-) -> contracts.GateForwardScalars | None:
-    x, kv, value, out = strides
-    if not (axes := merge_token_axes(shape[:rank], x, kv, value or kv, out)):
-        return None
-    masked, save, workers, eps, clamp, zero_centered = options
-    return contracts.GateForwardScalars._make(
-        (
-            math.prod(shape[:rank]),
-            axes.inner_tokens,
-            *_row_scalars(axes.strides[0], x, rank, hidden_size),
-            *_row_scalars(axes.strides[1], kv, rank, hidden_size),
-            0 if value else hc_mult * stream_stride(kv, rank, hidden_size),
-            *axes.strides[2],
-            *_row_scalars(axes.strides[3], out, rank, hidden_size),
-            int(masked),
-            int(save),
-            workers,
-            float(eps),
-            float(clamp),
-            float(zero_centered),
-        )
-    )
 
 
 def backward(
@@ -118,14 +91,18 @@ def backward(
 
     kernel = find(contracts.GateBackwardSpec(hidden_size, hc_mult, x.dtype, kv.dtype, residual), x.device)
     weight = weight.to(real).contiguous()
-    options = mask is not None, tuple(wanted), workers, clamp
+    want_x, want_kv, want_value, want_weight = map(int, wanted)
+    keys_size, kv_size = hc_mult * hidden_size, (hc_mult + 1) * hidden_size
+    grad_layout = (kv_size, keys_size, kv_size) if value is None else (keys_size, 0, hidden_size)
+    flags = int(mask is not None), want_x, want_kv, want_kv if value is None else want_value, want_weight
+    options = *grad_layout, *flags, workers, float(clamp)
     inputs = with_dense_rows(grad_out), with_dense_rows(x), with_dense_rows(kv), _dense(value), _flags(mask)
     pending: list[Any] = [(token_rank(kv, value, hidden_size), *inputs, *(each.contiguous() for each in stats), *grads)]
     piece: Any = partial
     while pending:
         rank, grad_out, x, kv, value, mask, *stats, grad_x, grad_kv, grad_value = operands = pending.pop()
-        strides = grad_out.stride(), x.stride(), kv.stride(), None if value is None else value.stride()
-        if scalars := _backward_scalars(x.shape, rank, hc_mult, hidden_size, strides, options):
+        if layout := _layout_scalars(rank, hc_mult, hidden_size, [grad_out, x], kv, value, []):
+            scalars = contracts.GateBackwardScalars._make((*layout, *options))
             if value is None:
                 value, grad_value = kv, grad_kv
             tensors = grad_out, x, kv, value, weight, mask, *stats, grad_x, grad_kv, grad_value, piece
@@ -139,33 +116,19 @@ def backward(
     return *grads, partial
 
 
-def _backward_scalars(
-    shape: Sequence[int], rank: int, hc_mult: int, hidden_size: int, strides: Any, options: Any
-) -> contracts.GateBackwardScalars | None:
-    grad_out, x, kv, value = strides
-    if not (axes := merge_token_axes(shape[:rank], grad_out, x, kv, value or kv)):
+def _layout_scalars(
+    rank: int, hc_mult: int, width: int, before: list[Tensor], kv: Tensor, value: Tensor | None, after: list[Tensor]
+) -> list[int] | None:
+    """The token counts, then the strides of `before`, the keys, the value and `after`, as both contracts begin."""
+    tensors = [*before, kv, kv if value is None else value, *after]
+    strides = [tensor.stride() for tensor in tensors]
+    if not (axes := merge_token_axes(kv.shape[:rank], *strides)):
         return None
-    masked, (want_x, want_kv, want_value, want_weight), workers, clamp = options
-    keys_size, kv_size = hc_mult * hidden_size, (hc_mult + 1) * hidden_size
-    return contracts.GateBackwardScalars._make(
-        (
-            math.prod(shape[:rank]),
-            axes.inner_tokens,
-            *_row_scalars(axes.strides[0], grad_out, rank, hidden_size),
-            *_row_scalars(axes.strides[1], x, rank, hidden_size),
-            *_row_scalars(axes.strides[2], kv, rank, hidden_size),
-            0 if value else hc_mult * stream_stride(kv, rank, hidden_size),
-            *axes.strides[3],
-            *((keys_size, 0, hidden_size) if value else (kv_size, keys_size, kv_size)),
-            *map(int, (masked, want_x, want_kv, want_value if value else want_kv, want_weight)),
-            workers,
-            float(clamp),
-        )
-    )
-
-
-def _row_scalars(token_strides: tuple[int, int], strides: Strides, rank: int, hidden_size: int) -> tuple[int, ...]:
-    return *token_strides, stream_stride(strides, rank, hidden_size)
+    rows = [(*tokens, stream_stride(each, rank, width)) for tokens, each in zip(axes.strides, strides, strict=True)]
+    keys_place, value_place = len(before), len(before) + 1
+    value_offset = hc_mult * rows[keys_place][2] if value is None else 0
+    rows[value_place] = value_offset, *axes.strides[value_place]
+    return [math.prod(kv.shape[:rank]), axes.inner_tokens, *(scalar for row in rows for scalar in row)]
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:
