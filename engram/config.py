@@ -6,19 +6,21 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from engram.functional import conv, validation
+
 FORMAT_VERSION = 1
 
 _INTEGER_RANGES = {
-    "hidden_size": (1, 65_536),
+    "hidden_size": (1, validation.MAX_HIDDEN_SIZE),
     "vocab_size": (1, 2**31),
-    "hc_mult": (1, 16),
-    "max_ngram": (2, 8),
+    "hc_mult": (1, validation.MAX_HC_MULT),
+    "max_ngram": (2, conv.MAX_DILATION),
     "heads_per_ngram": (1, 1024),
     "head_dim": (1, 65_536),
     "rows_per_head": (1, 2**36),
     "rows_multiple": (1, 2**36),
     "seed": (0, 2**64 - 1),
-    "conv_kernel_size": (0, 8),
+    "conv_kernel_size": (0, conv.MAX_KERNEL_SIZE),
 }
 _FLAGS = ("sparse", "cut_at_pad", "bias", "zero_centered", "zero_init")
 
@@ -53,9 +55,7 @@ class EngramConfig:
         for key, (low, high) in _INTEGER_RANGES.items():
             _check_integer(key, getattr(self, key), low, high)
         _check_integer("pad_token_id", self.pad_token_id, 0, self.vocab_size - 1)
-        for key in _FLAGS:
-            if not isinstance(getattr(self, key), bool):
-                raise TypeError(f"{key} must be a bool, but got {getattr(self, key)!r}")
+        validation.check_flags(**{key: getattr(self, key) for key in _FLAGS})
         _check_real("eps", self.eps, may_be_zero=True)
         _check_real("clamp_value", self.clamp_value, may_be_zero=False)
         # A masked token reaches the convolution's norm as zeros.

@@ -25,6 +25,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_recomputing() -> bool:
+    """A forward pass that runs during a backward pass is a checkpoint's, on an older batch."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def beneath_transforms(tensor: Tensor) -> Tensor | None:
     """The tensor that `torch.func` has wrapped, or `None` while tracing, when its values can't be read."""
     if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():

@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from engram.functional import validation
 from engram.kernels import devices
 from engram.kernels.backend import KernelUnavailableError
 
@@ -34,10 +35,7 @@ def set_num_cores(n: int | None) -> None:
 
 
 def check_num_cores(name: str, count: object) -> None:
-    if isinstance(count, bool) or not isinstance(count, int | torch.SymInt):
-        raise TypeError(f"{name} must be an int, but got {count!r}")
-    if not 1 <= count <= _MAX_CORES:
-        raise ValueError(f"{name} must be from 1 to {_MAX_CORES}, but got {count}")
+    validation.check_count(name, count, _MAX_CORES)
 
 
 def num_cores(device: torch.device) -> int:

@@ -6,6 +6,8 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
+from engram.kernels.layout import token_rank
+
 Strategy = tuple[list[Any], list[Any]]  # placements of the outputs and of the arguments
 
 
@@ -18,7 +20,7 @@ def _placed(arguments: tuple[Any, ...], placements: list[Any]) -> list[Any]:
 @register_sharding(torch.ops.engram.gate_fwd.default)
 def _gate_forward(*arguments: Any) -> list[Strategy]:
     _, kv, value, weight = arguments[:4]
-    rank = kv.ndim - (2 if kv.shape[-1] == weight.shape[1] else 1) if value is None else value.ndim - 1
+    rank = token_rank(kv, value, weight.shape[1])
     return [
         ([tokens] * 5, _placed(arguments, [tokens, tokens, tokens, Replicate(), Replicate(), tokens]))
         for tokens in (Replicate(), *map(Shard, range(rank)))

@@ -10,7 +10,7 @@ from engram.functional.routing import Route
 
 
 def _record(gate_mean: Tensor, gate: Tensor, token_mask: Tensor | None) -> None:
-    if torch._C._current_graph_task_id() != -1:  # a checkpoint is recomputing an older batch
+    if routing.is_recomputing():
         return
     rows = gate.reshape(-1, len(gate_mean))
     tokens = max(len(rows), 1) if token_mask is None else token_mask.bool().sum().clamp_min(1)

@@ -26,10 +26,10 @@ def check_flags(**flags: Any) -> None:
             raise TypeError(f"{name} must be a bool, but got {flag!r}")
 
 
-def check_eps(eps: Any, name: str = "eps") -> None:
-    _check_number(name, eps)
+def check_eps(eps: Any) -> None:
+    _check_number("eps", eps)
     if not 0 <= eps < math.inf:
-        raise ValueError(f"{name} must be finite and at least 0, but got {eps}")
+        raise ValueError(f"eps must be finite and at least 0, but got {eps}")
 
 
 def check_clamp(clamp_value: Any) -> None:

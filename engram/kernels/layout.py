@@ -11,8 +11,8 @@ Strides = tuple[int, ...]
 def token_rank(kv: Tensor, value: Tensor | None, hidden_size: int) -> int:
     """How many leading axes count tokens. `hidden_states` can't tell: `[B, 1, D]` fits both of its forms."""
     if value is not None:
-        return value.dim() - 1
-    return kv.dim() - (2 if kv.shape[-1] == hidden_size else 1)
+        return value.ndim - 1
+    return kv.ndim - (2 if kv.shape[-1] == hidden_size else 1)
 
 
 def with_dense_rows(tensor: Tensor) -> Tensor:

@@ -227,7 +227,7 @@ def resident_table(layer: Engram) -> Table:
 
 
 def _refuse_recomputation() -> None:
-    if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+    if not torch.compiler.is_compiling() and routing.is_recomputing():
         raise RuntimeError(
             "state can't be passed into activation checkpointing: the recomputation would start from the state that "
             "the first pass left. Create or copy the state inside the checkpointed function."
