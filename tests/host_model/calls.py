@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from engram.kernels import contracts
+from engram.kernels.backend import Kernel
 from tests.host_model.compiler import load_runtime
 
 _OUTPUTS = {
@@ -37,6 +38,19 @@ class Traffic:
 
     read: Counter[str] = field(default_factory=Counter)
     written: Counter[str] = field(default_factory=Counter)
+
+
+class Watched:
+    """Put before a back end's class, to watch each of its launches. `traffic` is that of the last."""
+
+    def load(self, spec: contracts.Spec, device: Any) -> Kernel:
+        kernel = super().load(spec, device)
+
+        def watched(tensors: Any, scalars: Any) -> None:
+            with watch(tensors, scalars) as self.traffic:
+                kernel(tensors, scalars)
+
+        return watched
 
 
 @contextlib.contextmanager

@@ -5,14 +5,12 @@ import ctypes
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from engram.kernels.ascend.backend import AscendBackend, lower
-from engram.kernels.backend import Kernel
 from engram.kernels.contracts import Spec
-from tests.host_model.calls import Traffic, watch
+from tests.host_model.calls import Traffic, Watched
 from tests.host_model.compiler import compile_library, load_runtime
 
 FOLDER = Path(__file__).parent
@@ -34,8 +32,8 @@ def compile_for_host(source: str) -> Path:
     return compile_library("ascend", source, FOLDER, ["-O0"])
 
 
-class ModelBackend(AscendBackend):
-    """Takes CPU tensors. `traffic` is that of the last launch, and `edit` may change the source, to plant a fault."""
+class ModelBackend(Watched, AscendBackend):
+    """Takes CPU tensors. `edit` may change the source, to plant a fault."""
 
     def __init__(self, cores: int, edit: Callable[[str], str]) -> None:
         self._cores, self._edit = cores, edit
@@ -53,15 +51,6 @@ class ModelBackend(AscendBackend):
 
     def open_library(self, spec: Spec, device: torch.device) -> ctypes.CDLL:
         return ctypes.CDLL(str(compile_for_host(self._edit(lower(spec).source))))
-
-    def load(self, spec: Spec, device: torch.device) -> Kernel:
-        kernel = super().load(spec, device)
-
-        def watched(tensors: Any, scalars: Any) -> None:
-            with watch(tensors, scalars) as self.traffic:
-                kernel(tensors, scalars)
-
-        return watched
 
 
 def make_backend(cores: int = 3, edit: Callable[[str], str] = str) -> ModelBackend:

@@ -6,14 +6,11 @@ import importlib.metadata
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from engram.kernels.backend import Kernel
-from engram.kernels.contracts import Spec
 from engram.kernels.cuda.backend import CudaBackend
-from tests.host_model.calls import Traffic, watch
+from tests.host_model.calls import Traffic, Watched
 from tests.host_model.compiler import compile_library, load_runtime
 
 FOLDER = Path(__file__).parent
@@ -65,8 +62,8 @@ class _KeepSource:
         binary.write_bytes(source.read_bytes())
 
 
-class ModelBackend(CudaBackend):
-    """Takes CPU tensors. `traffic` is that of the last launch, and `edit` may change the source, to plant a fault."""
+class ModelBackend(Watched, CudaBackend):
+    """Takes CPU tensors. `edit` may change the source, to plant a fault."""
 
     def __init__(self, gpu: str, edit: Callable[[str], str]) -> None:
         super().__init__(_KeepSource(), open_driver)
@@ -83,15 +80,6 @@ class ModelBackend(CudaBackend):
 
     def read_cubin(self, entry: Path) -> bytes:
         return bytes(compile_for_host(self._edit(super().read_cubin(entry).decode())))
-
-    def load(self, spec: Spec, device: torch.device) -> Kernel:
-        kernel = super().load(spec, device)
-
-        def watched(tensors: Any, scalars: Any) -> None:
-            with watch(tensors, scalars) as self.traffic:
-                kernel(tensors, scalars)
-
-        return watched
 
 
 def make_backend(gpu: str = "sm_90a", edit: Callable[[str], str] = str) -> ModelBackend:
