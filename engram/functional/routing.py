@@ -50,6 +50,10 @@ def choose(*tensors: Tensor | None) -> Route:
     ):
         _register_sharding_rules()
         return Route.OP
+    for tensor in tensors:
+        # Its memory holds the negatives of its values. The dispatcher can't mend that for an op that writes in place.
+        if tensor is not None and tensor.is_neg():
+            return Route.REFERENCE
     return Route.EAGER
 
 
