@@ -16,7 +16,7 @@ _warned: set[str] = set()
 
 def find(spec: Spec, device: torch.device) -> Kernel:
     mode = settings.backend()
-    device_type = device.type
+    device_type = devices.type_of(device)
     if mode == "reference" or device_type == "meta":
         return reference_kernels.find(spec, device)
     if callable(kernel := _loaded.get((devices.backends.get(device_type), spec, device))):

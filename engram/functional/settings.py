@@ -44,7 +44,7 @@ def num_cores(device: torch.device) -> int:
 
 def _default_cores(device: torch.device) -> int:
     try:
-        return devices.backend_for(device.type).count_cores(device)
+        return devices.backend_for(devices.type_of(device)).count_cores(device)
     except KernelUnavailableError:
         return 1
 

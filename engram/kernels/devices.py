@@ -1,5 +1,6 @@
 """The one place where a device or a build target is mapped to its back end."""
 
+import functools
 import importlib
 
 import torch
@@ -11,6 +12,12 @@ _PACKAGES = {"cpu": "cpu", "cuda": "cuda", "npu": "ascend"}
 
 # By device type, filled on first use so that importing `engram` touches no device.
 backends: dict[str, Backend] = {}
+
+
+@functools.cache
+def type_of(device: torch.device) -> str:
+    """`device.type` formats a new string each time, which shows in a decoding step."""
+    return device.type
 
 
 def backend_for(device_type: str) -> Backend:
