@@ -53,8 +53,8 @@ class EngramConfig:
 
     def __post_init__(self) -> None:
         for key, (low, high) in _INTEGER_RANGES.items():
-            _check_integer(key, getattr(self, key), low, high)
-        _check_integer("pad_token_id", self.pad_token_id, 0, self.vocab_size - 1)
+            validation.check_count(key, getattr(self, key), high, least=low)
+        validation.check_count("pad_token_id", self.pad_token_id, self.vocab_size - 1, least=0)
         validation.check_flags(**{key: getattr(self, key) for key in _FLAGS})
         _check_real("eps", self.eps, may_be_zero=True)
         _check_real("clamp_value", self.clamp_value, may_be_zero=False)
@@ -169,13 +169,6 @@ class EngramConfig:
 
 def _is_integer(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
-
-
-def _check_integer(key: str, value: Any, low: int, high: int) -> None:
-    if not _is_integer(value):
-        raise TypeError(f"{key} must be an int, but got {value!r}")
-    if not low <= value <= high:
-        raise ValueError(f"{key} must be from {low} to {high}, but got {value}")
 
 
 def _check_real(key: str, value: Any, *, may_be_zero: bool) -> None:
