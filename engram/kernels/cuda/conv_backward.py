@@ -11,10 +11,10 @@ from typing import Any
 import tilelang.cuda.language as T
 
 from engram.kernels.contracts import ConvBackwardSpec
-from engram.kernels.cuda.conv_schedule import Share, clamp_token, find_terms, row_start, sweep_work
+from engram.kernels.cuda.conv_schedule import Share, clamp_token, find_terms, row_start
 from engram.kernels.cuda.language import PRELUDE, fast_sigmoid, fma, hold, macro
 from engram.kernels.cuda.plan import Plan
-from engram.kernels.cuda.team import Buffer, Ring, RowSums, Team
+from engram.kernels.cuda.team import Buffer, Ring, RowSums, Team, sweep_work
 from engram.kernels.formulas import Expr
 
 

@@ -7,10 +7,10 @@ import tilelang.cuda.language as T
 
 from engram.kernels import formulas
 from engram.kernels.contracts import ConvForwardSpec
-from engram.kernels.cuda.conv_schedule import Share, clamp_token, find_terms, row_start, sweep_work
+from engram.kernels.cuda.conv_schedule import Share, clamp_token, find_terms, row_start
 from engram.kernels.cuda.language import PRELUDE, divide, fast_sigmoid, fma, hold, macro
 from engram.kernels.cuda.plan import Plan
-from engram.kernels.cuda.team import Buffer, Ring, RowSums, Team
+from engram.kernels.cuda.team import Buffer, Ring, RowSums, Team, sweep_work
 from engram.kernels.formulas import Expr
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import tilelang.cuda.language as T
 
 from engram.kernels.cuda.language import divide, hold, macro
-from engram.kernels.cuda.plan import TILED_RUN, Plan
+from engram.kernels.cuda.plan import TILED_RUN
 from engram.kernels.cuda.team import Buffer, Team
 from engram.kernels.formulas import Expr
 
@@ -46,15 +46,6 @@ class Share:
                 walk(stream, link * self.dilation + remainder, rows, sweep)
             self.team.sync()  # the next run starts at the first slot of the sums again
             position += rows
-
-
-@macro
-def sweep_work(plan: Plan, sweep: Expr) -> tuple[Expr, Expr, Expr]:
-    """A sweep's chunk, whether it adds to the rows' sums, and whether it writes their results."""
-    chunk = hold(sweep % plan.chunks) if plan.tiled else 0
-    sums = not plan.tiled or sweep < plan.chunks
-    writes = not plan.tiled or sweep >= plan.chunks
-    return chunk, sums, writes
 
 
 def row_start(spec: Any, index: Expr, stream: Expr) -> Expr:

@@ -9,7 +9,7 @@ from typing import Any
 import tilelang.cuda.language as T
 
 from engram.kernels.cuda.language import divide, hold, macro
-from engram.kernels.cuda.team import Team
+from engram.kernels.cuda.team import Team, sweep_work
 from engram.kernels.formulas import Expr
 
 
@@ -55,12 +55,14 @@ def step_at(order: Schedule, index: Expr) -> Step:
     value_turn, position = divide(index, order.streams)
     turn, sweep = divide(value_turn, plan.sweeps)
     stream = hold(order.first_stream + T.cast(position, "int32"))
+    token = hold(order.first_token + turn * order.token_stride)
+    chunk, sums, writes = sweep_work(plan, sweep)
     return Step(
-        token=hold(order.first_token + turn * order.token_stride),
+        token=token,
         stream=stream,
-        chunk=hold(T.cast(sweep, "int32") % plan.chunks) if plan.tiled else 0,
-        sums=not plan.tiled or sweep < plan.chunks,
-        writes=not plan.tiled or sweep >= plan.chunks,
+        chunk=chunk,
+        sums=sums,
+        writes=writes,
         sum_slot=hold(T.cast(turn % 2, "int32") * order.streams + stream),
         value_turn=value_turn,
         new_value=position == 0,

@@ -134,6 +134,15 @@ class Team:
         return self.plan.width % self.plan.lanes == 0 or column + lane < self.plan.width
 
 
+@macro
+def sweep_work(plan: Plan, sweep: Expr) -> tuple[Expr, Expr, Expr]:
+    """A sweep's chunk, whether it adds to the rows' sums, and whether it writes their results."""
+    chunk = hold(T.cast(sweep, "int32") % plan.chunks) if plan.tiled else 0
+    sums = not plan.tiled or sweep < plan.chunks
+    writes = not plan.tiled or sweep >= plan.chunks
+    return chunk, sums, writes
+
+
 class Ring:
     """The latest chunks of one tensor, in shared memory. A thread reads only what it fetched, so no barrier is due."""
 
