@@ -63,7 +63,7 @@ class _Backward(Layout):
             for worker in each_worker(scalars.workers, block, blocks):
                 self.partial_start = worker * (self.spec.hc_mult * self.spec.hidden_size)
                 self._clear_partial()
-                for step in each_step(self.spec, self.plan, tensors.mask, scalars, worker, scalars.workers):
+                for step in each_step(self.spec, self.plan, tensors, scalars, worker, scalars.workers):
                     self._run_step(step)
                 self._send_kept_partial()
 
@@ -89,17 +89,11 @@ class _Backward(Layout):
             self._fetch_key_inputs(step, span)
             self._write_key_gradients(step, span)
 
-    def _fetch_rows(self, tile: Tile, name: str, step: Step, token: Token, span: Span, reread: bool = False) -> None:
-        outer, inner, stream = (getattr(self.scalars, f"{name}_{axis}") for axis in ("outer", "inner", "stream"))
-        start = token.offset(outer, inner) + step.first_stream * stream + span.start
-        tensor = getattr(self.tensors, name)
-        tile[token.row, 0].fetch(tensor, start, span.width, self.plan.streams, stream, reread=reread)
-
     def _fetch_value_inputs(self, step: Step, span: Span) -> None:
         with self.value_inbox.filling():
             for token in step.each_token():
                 with when(True if self.go_kept else token.is_live):
-                    self._fetch_rows(self.go, "grad_out", step, token, span, reread=self.go_again is not None)
+                    step.fetch_rows(self.go, "grad_out", token, span, reread=self.go_again is not None)
                 with when(token.is_live):
                     self.v.fetch(self.tensors.value, self.scalars, step, token, span)
 
@@ -156,10 +150,10 @@ class _Backward(Layout):
         with self.key_inbox.filling():
             for token in step.each_token():
                 if self.go_again:
-                    self._fetch_rows(self.go_again, "grad_out", step, token, span)
+                    step.fetch_rows(self.go_again, "grad_out", token, span)
                 with when(token.is_live):
-                    self._fetch_rows(self.x, "x", step, token, span)
-                    self._fetch_rows(self.k, "keys", step, token, span)
+                    step.fetch_rows(self.x, "x", token, span)
+                    step.fetch_rows(self.k, "keys", token, span)
                     self.w.fetch_span(self.tensors.weight, step, span)
                     with when(self.scalars.want_weight != 0):
                         self.grad_w.fetch_span(self.tensors.partial, step, span, self.partial_start)

@@ -58,7 +58,7 @@ class _Forward(Layout):
             elif self.plan.kept_weights:
                 self.weights[0].fetch_whole(tensors.weight)
                 order("MTE2", "V")
-            for step in each_step(self.spec, self.plan, tensors.mask, scalars, block, blocks):
+            for step in each_step(self.spec, self.plan, tensors, scalars, block, blocks):
                 self.sums.restart()
                 for span in each_span(width, pitch):
                     self._fetch_score_inputs(step, span)
@@ -87,22 +87,14 @@ class _Forward(Layout):
                             w = fuse(hidden[row, column].load(), embed[row, column].load(), shift)
                             fused[group * streams + row, span.start + column].store(w)
 
-    def _fetch_x(self, tile: Tile, step: Step, token: Token, span: Span, reread: bool) -> None:
-        scalars = self.scalars
-        start = token.offset(scalars.x_outer, scalars.x_inner) + step.first_stream * scalars.x_stream + span.start
-        tile[token.row, 0].fetch(self.tensors.x, start, span.width, self.plan.streams, scalars.x_stream, reread=reread)
-
     def _fetch_score_inputs(self, step: Step, span: Span) -> None:
-        tensors, scalars = self.tensors, self.scalars
+        tensors = self.tensors
         with self.score_inbox.filling():
             for token in step.each_token():
                 with when(True if self.x_kept else token.is_live):
-                    self._fetch_x(self.x, step, token, span, reread=self.x_again is not None)
+                    step.fetch_rows(self.x, "x", token, span, reread=self.x_again is not None)
                 with when(token.is_live):
-                    start = token.offset(scalars.keys_outer, scalars.keys_inner) + span.start
-                    start += step.first_stream * scalars.keys_stream
-                    rows = self.plan.streams, scalars.keys_stream
-                    self.k[token.row, 0].fetch(tensors.keys, start, span.width, *rows)
+                    step.fetch_rows(self.k, "keys", token, span)
                     for weight, tensor in zip(self.weights, (tensors.weight, tensors.weight_embed), strict=False):
                         weight.fetch_span(tensor, step, span)
 
@@ -153,7 +145,7 @@ class _Forward(Layout):
                 with when(token.is_live):
                     self.v.fetch(self.tensors.value, self.scalars, step, token, span)
                 if self.x_again:
-                    self._fetch_x(self.x_again, step, token, span, reread=False)
+                    step.fetch_rows(self.x_again, "x", token, span)
 
     def _write_output(self, step: Step, span: Span) -> None:
         scalars, streams = self.scalars, self.plan.streams

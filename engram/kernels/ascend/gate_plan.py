@@ -70,8 +70,9 @@ class Token(NamedTuple):
 class Step:
     """Consecutive tokens, and the streams from `first_stream` on."""
 
-    def __init__(self, plan: Plan, first: Expr, count: Expr, mask: Expr, scalars: Expr) -> None:
+    def __init__(self, plan: Plan, first: Expr, count: Expr, tensors: Expr, scalars: Expr) -> None:
         self._plan, self._inner_tokens = plan, scalars.inner_tokens
+        self._tensors, self._scalars = tensors, scalars
         self.first, self.count = first, count
         self.first_stream: Expr = 0
         self._outer = fixed(T.truncdiv(first, self._inner_tokens), "outer")
@@ -79,7 +80,7 @@ class Step:
         masked = Variable(0, "masked_bits")
         with when(scalars.masked != 0):
             for place in serial(count, "place"):
-                masked.set(masked.get() | wide(mask[first + place] == 0) << wide(place))
+                masked.set(masked.get() | wide(tensors.mask[first + place] == 0) << wide(place))
         self._masked_bits = masked.get()
 
     def each_token(self) -> Iterator[Token]:
@@ -95,17 +96,24 @@ class Step:
             outer.set(token.outer + wide(wraps))
             inner.set(T.Select(wraps, wide(0), token.inner + 1))
 
+    def fetch_rows(self, tile: Tile, name: str, token: Token, span: Span, reread: bool = False) -> None:
+        """This step's streams of one token, from the contract's tensor `name`."""
+        outer, inner, stream = (getattr(self._scalars, f"{name}_{axis}") for axis in ("outer", "inner", "stream"))
+        start = token.offset(outer, inner) + self.first_stream * stream + span.start
+        tensor = getattr(self._tensors, name)
+        tile[token.row, 0].fetch(tensor, start, span.width, self._plan.streams, stream, reread=reread)
+
     def _token(self, place: Expr, outer: Expr, inner: Expr) -> Token:
         bit = fixed(self._masked_bits >> wide(place) & 1, "is_masked", "int32")
         return Token(self.first + place, place, place * self._plan.streams, outer, inner, bit == 0, bit != 0)
 
 
-def each_step(spec: GateSpec, plan: Plan, mask: Expr, scalars: Expr, worker: Expr, workers: Expr) -> Iterator[Step]:
+def each_step(spec: GateSpec, plan: Plan, tensors: Expr, scalars: Expr, worker: Expr, workers: Expr) -> Iterator[Step]:
     start, tokens = share(scalars.tokens, worker, workers)
     for index in serial(divide_up(tokens, plan.tokens), "step"):
         done = index * plan.tokens
         count = 1 if plan.tokens == 1 else small(T.min(tokens - done, plan.tokens), plan.tokens, "count")
-        step = Step(plan, fixed(start + done, "first"), count, mask, scalars)
+        step = Step(plan, fixed(start + done, "first"), count, tensors, scalars)
         for group in serial(spec.hc_mult // plan.streams, "group"):
             step.first_stream = group * plan.streams
             yield step
