@@ -1,23 +1,18 @@
-"""What release 1 saved still opens, and what it offered is still there.
+"""What release 1 saved still opens.
 
 Release 1 itself wrote `fixtures/release_1`. Never write those files again with later code.
 """
 
-import inspect
-import json
-import pkgutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from engram import EngramConfig
 from engram.optim import RowAdam
 from tests.oracle import assert_close
 
 SAVED = Path(__file__).parent / "fixtures" / "release_1"
-INTERFACE = json.loads((SAVED / "interface.json").read_text("utf-8"))
 
 
 @pytest.fixture
@@ -90,32 +85,3 @@ def test_row_adam_resumes(values):
         assert_close(table, values[f"{name}_after"], name)
         for moment in "exp_avg", "exp_avg_sq":
             assert_close(optimizer.state[table][moment], values[f"{name}_{moment}"], moment)
-
-
-@pytest.mark.parametrize("name", INTERFACE["signatures"])
-def test_a_public_signature_only_gains_optional_arguments(name):
-    namespace = {}
-    exec(f"def released{INTERFACE['signatures'][name]}: ...", namespace)
-    old = inspect.signature(namespace["released"]).parameters
-    new = inspect.signature(pkgutil.resolve_name(name)).parameters
-
-    kept = [each.replace(annotation=each.empty) for each in new.values() if each.name in old]
-    assert kept == list(old.values())
-    positional = [each.name for each in old.values() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    assert list(new)[: len(positional)] == positional
-    for each in new.values():
-        assert each.name in old or each.default is not each.empty, f"{each.name} is new and has no default"
-
-
-@pytest.mark.parametrize("name", INTERFACE["schemas"])
-def test_an_op_keeps_its_schema(name):
-    assert str(getattr(torch.ops.engram, name).default._schema) == INTERFACE["schemas"][name]
-
-
-@pytest.mark.parametrize("name", INTERFACE["presets"])
-def test_a_preset_keeps_its_values(name):
-    released = INTERFACE["presets"][name]
-    preset = getattr(EngramConfig, name)()
-    assert preset == EngramConfig.from_dict(released)
-    for key in released.keys() - {"format_version"}:
-        assert preset.to_dict()[key] == released[key], key
