@@ -12,7 +12,7 @@ from engram.modules.state import EngramState
 from engram.vocabulary import compress_vocabulary
 
 __all__ = ["Engram", "EngramConfig", "EngramGate", "EngramPool", "EngramState", "compress_vocabulary", "set_num_cores"]
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> ModuleType:
