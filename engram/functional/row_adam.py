@@ -16,16 +16,18 @@ def check(t: RowAdamTensors) -> None:
     """The errors name the optimizer's state, which is where a wrong tensor comes from."""
     validation.check_float_dtype("a table", t.weight.dtype)
     device, real, (size, width) = t.weight.device, compute_dtype(t.weight.dtype), t.weight.shape
-    validation.check_exactly("exp_avg", t.mean, device, real, (size, width))
-    validation.check_exactly("exp_avg_sq", t.square, device, real, (size, width), (size, 1))
+    if t.mean is not None:
+        validation.check_exactly("exp_avg", t.mean, device, real, (size, width))
+        validation.check_writable("exp_avg", t.mean)
+    validation.check_exactly("exp_avg_sq", t.square, device, real, (size, 1 if t.mean is None else width), (size, 1))
     validation.check_exactly("step", t.step, device, torch.int64, ())
     validation.check_exactly("rows", t.rows, device, torch.int64, t.grad.shape[:1])
     grad_dtype = t.grad.dtype if t.grad.dtype is real else t.weight.dtype
     validation.check_exactly("grad", t.grad, device, grad_dtype, (t.rows.shape[0], width))
     if t.lr_factor is not None:
         validation.check_exactly("lr", t.lr_factor, device, real, ())
-    for name, written in ("a table", t.weight), ("exp_avg", t.mean), ("exp_avg_sq", t.square):
-        validation.check_writable(name, written)
+    validation.check_writable("a table", t.weight)
+    validation.check_writable("exp_avg_sq", t.square)
 
 
 def update(tensors: RowAdamTensors, first: int, settings: launch.Settings) -> None:
@@ -33,7 +35,8 @@ def update(tensors: RowAdamTensors, first: int, settings: launch.Settings) -> No
     if routing.choose(*tensors) is Route.EAGER:
         launch.step(finder_for(tensors.weight), tensors, first, settings)
     else:
-        row_adam_op(*tensors, first, *settings)
+        mean = tensors.square.new_empty(0) if tensors.mean is None else tensors.mean
+        row_adam_op(*tensors._replace(mean=mean), first, *settings)
 
 
 @torch.library.custom_op("engram::row_adam", mutates_args=("weight", "mean", "square"))
@@ -53,6 +56,7 @@ def row_adam_op(
     maximize: bool,
     stochastic: bool,
 ) -> None:
-    tensors = RowAdamTensors(rows.contiguous(), grad.contiguous(), step, lr_factor, weight, mean, square)
+    kept = None if mean.shape == (0,) else mean
+    tensors = RowAdamTensors(rows.contiguous(), grad.contiguous(), step, lr_factor, weight, kept, square)
     check(tensors)
     launch.step(finder_for(weight), tensors, first, launch.Settings(lr, beta1, beta2, eps, maximize, stochastic))

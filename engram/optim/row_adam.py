@@ -12,7 +12,7 @@ from engram.functional import row_adam
 from engram.kernels.row_adam.contract import RowAdamTensors
 from engram.kernels.row_adam.launch import Settings
 from engram.optim.gradients import row_gradient
-from engram.optim.table_optimizer import Group, TableOptimizer, new_moment, split_lr
+from engram.optim.table_optimizer import Group, State, TableOptimizer, new_moment, split_lr
 
 # A group holds these only if they differ: `torch.distributed.checkpoint` refuses a checkpoint that lacks a group's key.
 _FLAGS = {"row_wise": False, "stochastic_rounding": True}
@@ -28,7 +28,8 @@ class RowAdam(TableOptimizer):
     devices. A group may set any of the options, and `maximize`.
 
     Args:
-        row_wise: keep one second moment for each row, that of its mean square. This nearly halves the state.
+        row_wise: keep one second moment for each row, that of its mean square. This nearly halves the state. With
+            `betas[0] == 0` there is no first moment either. If a schedule raises that later, one starts from zero.
         stochastic_rounding: round a 16-bit table up or down at random, so that small updates add up and aren't lost.
             The noise depends only on the step, the row and the column.
     """
@@ -50,6 +51,12 @@ class RowAdam(TableOptimizer):
         chosen = {name: value for name, value in flags.items() if value != _FLAGS[name]}
         super().__init__(tables, {"lr": lr, "betas": betas, "eps": eps, **chosen})
 
+    def state_dict(self) -> dict[str, Any]:
+        for group in self.param_groups:  # a schedule may just have raised beta1
+            for table in group["params"]:
+                self.state[table] |= self._missing_buffers(table, group, {})
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A group that was saved without `row_wise` or `stochastic_rounding` keeps this optimizer's."""
         flags = [{name: group[name] for name in _FLAGS if name in group} for group in self.param_groups]
@@ -68,7 +75,17 @@ class RowAdam(TableOptimizer):
 
     def _new_buffers(self, table: Tensor, group: Group) -> dict[str, Tensor]:
         squares = table.detach()[:, :1] if _flag(group, "row_wise") else table
-        return {"exp_avg": new_moment(table), "exp_avg_sq": new_moment(squares)}
+        return {**self._missing_buffers(table, group, {}), "exp_avg_sq": new_moment(squares)}
+
+    def _missing_buffers(self, table: Tensor, group: Group, saved: State) -> dict[str, Tensor]:
+        is_due = _needs_mean(group) or "exp_avg" in saved
+        return {"exp_avg": new_moment(table)} if is_due and "exp_avg" not in self.state.get(table, ()) else {}
+
+    def _state_to_load_into(self, table: Tensor, group: Group, saved: State) -> State:
+        state = self.state[table] | self._missing_buffers(table, group, saved)
+        if saved and "exp_avg" not in saved and not _needs_mean(group):
+            state.pop("exp_avg", None)
+        return state
 
     def _prepare_step(self, table: Any, group: Group) -> Callable[[], None]:
         if not table.grad.is_sparse:
@@ -77,7 +94,12 @@ class RowAdam(TableOptimizer):
                 "or train the table with torch.optim.AdamW."
             )
         weight, first = local_rows(table)
-        mean, square = (local_rows(self.state[table][name])[0] for name in ("exp_avg", "exp_avg_sq"))
+        state = self.state[table]
+        state |= self._missing_buffers(table, group, {})
+        mean, square = (
+            local_rows(state["exp_avg"])[0] if "exp_avg" in state else None,
+            local_rows(state["exp_avg_sq"])[0],
+        )
         validation.check_shape("exp_avg_sq", square, (len(weight), 1) if _flag(group, "row_wise") else weight.shape)
         lr, lr_factor = split_lr(group["lr"], weight)
         tensors = RowAdamTensors(*row_gradient(table), self._step_count(table), lr_factor, weight, mean, square)
@@ -87,6 +109,10 @@ class RowAdam(TableOptimizer):
         return functools.partial(
             row_adam.update, tensors, first, Settings(lr, beta1, beta2, float(group["eps"]), *flags)
         )
+
+
+def _needs_mean(group: Group) -> bool:
+    return group["betas"][0] != 0 or not _flag(group, "row_wise")
 
 
 def _flag(group: Group, name: str) -> bool:

@@ -14,6 +14,7 @@ from engram.functional.row_sums import counts_without_waiting
 from engram.kernels.contract import compute_dtype
 
 Group = dict[str, Any]
+State = dict[str, Any]
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -31,6 +32,9 @@ class TableOptimizer(torch.optim.Optimizer):
     def _prepare_step(self, table: Tensor, group: Group) -> Callable[[], None]:
         """Check a table that has a gradient, and return what updates it. Nothing is written until all are checked."""
         raise NotImplementedError
+
+    def _state_to_load_into(self, table: Tensor, group: Group, saved: State) -> State:
+        return self.state[table]
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -69,25 +73,24 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load as any optimizer does, but without rounding the state to its table's dtype."""
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        tables = [table for group in self.param_groups for table in group["params"]]
+        keys = [(key, group) for group in state_dict["param_groups"] for key in group["params"]]
+        tables = [(table, group) for group in self.param_groups for table in group["params"]]
         if len(keys) != len(tables):
             raise ValueError(f"state_dict must hold {len(tables)} tables, but got {len(keys)}")
-        states = {table: self.state[table] for table in tables}
-        saved_states = {table: _saved_state(state_dict["state"], key) for key, table in zip(keys, tables, strict=True)}
-        for table, saved in saved_states.items():
-            for name, buffer in _buffers(states[table]).items():
-                if saved and name not in saved:
-                    raise ValueError(f"the state of {type(self).__name__} must hold {name}, but got {list(saved)}")
-                if saved and saved[name].shape != buffer.shape:
-                    raise ValueError(
-                        f"{name} must have shape {list(buffer.shape)}, but got {list(saved[name].shape)}. "
-                        "Build the optimizer with the tables and the options that it was saved with."
-                    )
+        loads, cure = [], "Build the optimizer with the tables and the options that it was saved with."
+        for (key, saved_group), (table, group) in zip(keys, tables, strict=True):
+            saved = _saved_state(state_dict["state"], key)
+            state = self._state_to_load_into(table, group | saved_group, saved)
+            for name, buffer in _buffers(state).items() if saved else ():
+                if name not in saved:
+                    raise ValueError(f"the state of {type(self).__name__} must hold {name}, but got {[*saved]}. {cure}")
+                if (shape := saved[name].shape) != buffer.shape:
+                    raise ValueError(f"{name} must have shape {[*buffer.shape]}, but got {[*shape]}. {cure}")
+            loads.append((table, state, saved))
 
         super().load_state_dict({**state_dict, "state": {}})
-        for table, saved in saved_states.items():
-            state = self.state[table] = states[table]
+        for table, state, saved in loads:
+            self.state[table] = state
             self._step_count(table).fill_(int(saved.get("step", 0)))  # in place, for a captured graph holds these
             for name, buffer in _buffers(state).items():
                 if saved:

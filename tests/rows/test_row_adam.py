@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import bfloat16, float16, float32, float64, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from engram.optim import RowAdam
 from tests.oracle import assert_close, assert_same_bits
@@ -42,8 +43,9 @@ def check_steps(table, row_wise, maximize=False, steps_before=0, **options):
         # Half a unit in the last place, and a relative 1e-5 of the update.
         bound = torch.finfo(table.dtype).eps / 2 * exact.weight.abs() + 1e-5 * options["lr"]
         assert ((table.cpu().double() - exact.weight).abs() <= bound).all()
-        for name in MOMENTS:
+        for name in MOMENTS[row_wise and options["betas"][0] == 0 :]:
             assert_close(optimizer.state[table][name], getattr(exact, name), name)
+    return optimizer
 
 
 @either_moment
@@ -52,6 +54,39 @@ def test_steps_follow_the_oracle(as_on_device, dtype, row_wise):
     for width in 1, 37, 160, 516:
         check_steps(new_table(width, dtype, as_on_device), row_wise, maximize=width == 37)
     assert launched(as_on_device).count("RowAdam") == 12
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, float32], ids=str)
+def test_with_no_momentum_the_state_is_four_bytes_a_row(as_on_device, dtype):
+    for width in 1, 37, 516:
+        table = new_table(width, dtype, as_on_device)
+        state = check_steps(table, True, maximize=width == 37, betas=(0, 0.9)).state[table]
+        assert {name: each.nbytes for name, each in state.items()} == {"step": 8, "exp_avg_sq": 4 * ROWS}
+    assert launched(as_on_device).count("RowAdam") == 9
+
+
+@pytest.mark.parametrize("schedule", [(0.8, 0, 0, 0.8), (0, 0.8, 0, 0.5), (0, 0, 0, 0.8)], ids=str)
+def test_a_schedule_of_betas_with_a_resume_before_each_step(spy, schedule):
+    """The first is the optimizer's own. A first moment that was never kept starts from zero."""
+    table, options = new_table(8, float64), OPTIONS | {"betas": (schedule[0], 0.9), "row_wise": True}
+    optimizer, exact = RowAdam([table], **options), ExactAdam(table, **options)
+    for seed, beta1 in enumerate((*schedule[1:], 0.3), start=2):
+        exact.betas = optimizer.param_groups[0]["betas"] = beta1, 0.9
+        saved, optimizer = optimizer.state_dict(), RowAdam([table], betas=(0.5 * (seed % 2), 0.9), row_wise=True)
+        optimizer.load_state_dict(saved)
+        exact.step(step(table, optimizer, seed), table.grad.to_dense())
+        assert_close(table, exact.weight)
+        assert ("exp_avg" in optimizer.state[table]) == any(schedule[:seed])
+        exact.exp_avg *= any(schedule[:seed])
+
+
+def test_a_state_that_lost_its_first_moment_is_refused():
+    """As `torch.distributed.checkpoint` gives it, which loads only what the new optimizer has."""
+    optimizer = RowAdam([new_table(8, float32)], betas=(0, 0.9), row_wise=True)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["betas"] = 0.8, 0.9
+    with pytest.raises(ValueError, match=r"must hold exp_avg.*options that it was saved with"):
+        optimizer.load_state_dict(saved)
 
 
 @pytest.mark.parametrize("betas", [(0.0, 0.0), (0.9, 0.999), (0.999, 0.999999)], ids=str)
@@ -71,6 +106,8 @@ def test_fp64_and_transposed_tables(spy, row_wise):
 @either_moment
 def test_the_reference_s_steps(reference, queued, row_wise):
     check_steps(new_table(37, bfloat16), row_wise, maximize=True)
+    with FlopCounterMode(display=False):  # which sees ops
+        check_steps(new_table(37, bfloat16), row_wise, maximize=True, betas=(0, 0.9))
 
 
 def test_a_gradient_from_elsewhere_is_summed_and_not_rounded(as_on_device):

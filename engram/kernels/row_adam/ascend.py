@@ -50,8 +50,8 @@ class _Step(Layout):
         self.grad = self.tile("grad_in", BATCH, PITCH, spec.grad_dtype, self.arrivals)
         self.old: dict[str, Tile] = {}
         self.new: dict[str, Tile] = {}
-        for name, dtype in ("weight", spec.dtype), ("mean", spec.real), ("square", spec.real):
-            pitch = LANES if name == "square" and spec.row_wise else PITCH
+        for name in dict.fromkeys((*spec.whole_rows, "square")):
+            dtype, pitch = spec.dtype if name == "weight" else spec.real, PITCH if name in spec.whole_rows else LANES
             self.old[name] = self.tile(f"{name}_in", BATCH, pitch, dtype, self.arrivals)
             self.new[name] = self.tile(f"{name}_out", BATCH, pitch, dtype, self.departures)
         self.step_size = self.tile("step_size", 1, LANES)
@@ -119,8 +119,7 @@ class _Step(Layout):
                 self.new["square"][place, 0].send(t.square, row, 1)
 
     def _update(self, batch: Batch, span: Span) -> None:
-        t, s = self.tensors, self.scalars
-        names = ("weight", "mean") if self.spec.row_wise else ("weight", "mean", "square")
+        t, s, names = self.tensors, self.scalars, self.spec.whole_rows
         with self.arrivals.filling():
             self._fetch_grad(batch, span)
             for place, row in self._each_row(batch):
@@ -145,9 +144,10 @@ class _Step(Layout):
             sign, rate1, rate2, eps = map(splat, (s.sign, s.rate1, s.rate2, s.eps))
             size = (self.row_sizes[place, 0] if self.spec.row_wise else self.step_size).load()
             for column in each_vector(span.width):
-                g = self.grad[place, column].load() * sign
-                m = _toward(old["mean"][place, column].load(), g, rate1)
-                new["mean"][place, column].store(m)
+                m = g = self.grad[place, column].load() * sign
+                if self.spec.keeps_mean:
+                    m = _toward(old["mean"][place, column].load(), g, rate1)
+                    new["mean"][place, column].store(m)
                 if not self.spec.row_wise:
                     v = _toward(old["square"][place, column].load(), g * g, rate2)
                     new["square"][place, column].store(v)

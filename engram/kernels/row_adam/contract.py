@@ -16,7 +16,7 @@ class RowAdamTensors(NamedTuple):
     step: Annotated[Tensor, Operand(torch.int64)]  # [], from 1. In memory, so that a graph's replay can count on.
     lr_factor: Annotated[Tensor | None, Operand("real")]  # [], in memory for the same reason
     weight: Annotated[Tensor, Operand("dtype", Access.UPDATE, vectors=True)]  # [size, width]
-    mean: Annotated[Tensor, Operand("real", Access.UPDATE, vectors=True)]  # [size, width]
+    mean: Annotated[Tensor | None, Operand("real", Access.UPDATE, vectors=True)]  # [size, width], if it is kept
     square: Annotated[Tensor, Operand("real", Access.UPDATE, vectors=True)]  # the same, or [size, 1] if row-wise
 
 
@@ -38,7 +38,7 @@ class RowAdamScalars(NamedTuple):
 class RowAdamSpec(Spec):
     """With `g = sign · grad`, in each of the rows:
 
-    mean += rate1 · (g - mean)
+    mean += rate1 · (g - mean), or mean = g if none is kept
     square += rate2 · (g² - square), where a row-wise step takes the mean of g² over the row
     weight -= lr · lr_factor · sqrt(1 - beta2^step) / (1 - beta1^step) · mean / (sqrt(square) + eps)
     """
@@ -46,6 +46,7 @@ class RowAdamSpec(Spec):
     dtype: torch.dtype
     grad_dtype: torch.dtype
     row_wise: bool
+    keeps_mean: bool = True
 
     Tensors = RowAdamTensors
     Scalars = RowAdamScalars
@@ -57,6 +58,11 @@ class RowAdamSpec(Spec):
     @property
     def rounds(self) -> bool:
         return self.dtype is not self.real
+
+    @property
+    def whole_rows(self) -> tuple[str, ...]:
+        """The written tensors that have the table's width. Only a row-wise step does without the mean."""
+        return ("weight", "mean", "square")[: 1 + self.keeps_mean + (not self.row_wise)]
 
     def grid(self, scalars: RowAdamScalars) -> Grid:
         return Grid(scalars.entries, scalars.width)

@@ -64,12 +64,15 @@ def row_adam(spec: RowAdamSpec) -> Any:
         """`size` is the step size, which a row-wise step has already divided by its denominator."""
         grad[_AHEAD].prefetch_to_l1(d)
         ahead.weight.prefetch_to_l1(d)
-        ahead.mean.prefetch_to_l1(d)
         g, m, v, w = (T.alloc_local((1,), vector_type(real)) for _ in range(4))
         g[0] = grad.load(d, count) * splat(n.sign)
-        m[0] = row.mean.load(d, count)
-        m[0] = fma(n.rate1, g[0] - m[0], m[0])
-        row.mean.store(d, count, m[0])
+        if spec.keeps_mean:
+            ahead.mean.prefetch_to_l1(d)
+            m[0] = row.mean.load(d, count)
+            m[0] = fma(n.rate1, g[0] - m[0], m[0])
+            row.mean.store(d, count, m[0])
+        else:
+            m[0] = g[0]
         if not spec.row_wise:
             ahead.square.prefetch_to_l1(d)
             v[0] = row.square.load(d, count)

@@ -66,12 +66,12 @@ class _Step:
     @macro
     def update(self, entry: Expr, row: Expr, tile: Expr, size: Expr, key: Expr) -> None:
         warp, args, spec = self.warp, self.args, self.spec
-        state = (args.weight, args.mean) if spec.row_wise else (args.weight, args.mean, args.square)
-        places = [warp.place(tensor, row, tile) for tensor in state]
+        places = [warp.place(getattr(args, name), row, tile) for name in spec.whole_rows]
         loaded = warp.load(warp.place(args.grad, entry, tile), *places)
-        g, w, m = loaded[:3]
+        g, w = loaded[:2]
+        m = loaded[2] if spec.keeps_mean else g
         for i in T.unroll(LANES):
-            m[i] = fma(args.rate1, g[i] * args.sign - m[i], m[i])
+            m[i] = fma(args.rate1, g[i] * args.sign - m[i], m[i]) if spec.keeps_mean else g[i] * args.sign
             if spec.row_wise:
                 w[i] -= m[i] * size
             else:

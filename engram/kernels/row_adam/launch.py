@@ -23,10 +23,11 @@ def step(find: FindKernel, t: c.RowAdamTensors, first: int, settings: Settings) 
     if not t.grad.numel():
         return
     (size, width), (lr, beta1, beta2, eps, maximize, stochastic) = t.weight.shape, settings
-    spec = c.RowAdamSpec(t.weight.dtype, t.grad.dtype, row_wise=t.square.shape[1] != width)
+    row_wise = t.mean is None or t.square.shape[1] != width
+    spec = c.RowAdamSpec(t.weight.dtype, t.grad.dtype, row_wise, keeps_mean=t.mean is not None)
     flags, sign = (int(t.lr_factor is not None), int(stochastic)), -1.0 if maximize else 1.0
     scalars = c.RowAdamScalars(len(t.rows), width, first, size, *flags, lr, sign, 1 - beta1, 1 - beta2, eps)
-    written = t.weight, t.mean, t.square
+    written = [each for each in (t.weight, t.mean, t.square) if each is not None]
     if all(each.is_contiguous() for each in written):
         find(spec, t.weight.device)(t, scalars)
         torch.autograd.graph.increment_version(written)

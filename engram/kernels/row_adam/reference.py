@@ -23,7 +23,7 @@ def row_adam_kernel(spec: c.RowAdamSpec, t: c.RowAdamTensors, s: c.RowAdamScalar
         moment.index_copy_(0, rows, touched)
         return touched
 
-    mean = update(t.mean, grad, s.rate1)
+    mean = grad.clone() if t.mean is None else update(t.mean, grad, s.rate1)
     square = update(t.square, grad.square_().mean(1, keepdim=True) if spec.row_wise else grad.square_(), s.rate2)
     lr = s.lr if t.lr_factor is None else s.lr * t.lr_factor
     step_size = lr * _bias(s.rate2, step).sqrt() / _bias(s.rate1, step)

@@ -20,8 +20,9 @@ def row_adam(spec: RowAdamSpec, find: FindKernel, draw: Samples) -> Iterator[Ten
     lr_factor = draw.floats(spec.real, mean=2) if draw.many else None
     for width in WIDTHS:
         grad = draw.floats(spec.grad_dtype, len(rows), width)
-        weight, mean = draw.floats(spec.dtype, _SIZE, width), draw.floats(spec.real, _SIZE, width)
+        weight = draw.floats(spec.dtype, _SIZE, width)
+        mean = draw.floats(spec.real, _SIZE, width) if spec.keeps_mean else None
         square = draw.floats(spec.real, _SIZE, 1 if spec.row_wise else width, mean=1.5)
         settings = launch.Settings(0.5, 0.8, 0.9, 0.1, maximize=draw.many, stochastic=draw.many)
         launch.step(find, RowAdamTensors(rows, grad, step, lr_factor, weight, mean, square), _FIRST, settings)
-        yield from (weight, mean, square)
+        yield from (each for each in (weight, mean, square) if each is not None)
