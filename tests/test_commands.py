@@ -8,6 +8,7 @@ import torch
 from engram import Engram, EngramConfig
 from engram.__main__ import main
 from engram.commands import build
+from engram.functional import engram_gate_fwd
 from engram.kernels.backends.ascend import bisheng
 from engram.kernels.backends.cpu import tiers
 from engram.kernels.backends.cpu.backend import BACKEND, CpuBackend
@@ -82,7 +83,8 @@ def test_a_build_lists_all_that_the_modules_ask_for(spy):
     for residual in True, False:
         problem = problems.make(residual=residual)
         problem.run_module(problem.module())
-        problem.run_module(problem.module().freeze())
+        fused = problem.module().freeze().weight_fused
+        engram_gate_fwd(problem.x, problem.kv, fused, 1e-6, 1e-6, residual=residual)
         use_everything(Engram(config, 1, residual=residual))
     for name in "fp8", "scalar_fp8", "nvfp4":
         layer = quantize_table(Engram(config, 1), name)

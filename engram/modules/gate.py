@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engram import torch_private, validation
+from engram import validation
 from engram.dispatch import routing
 from engram.functional import engram_fused_weight
 from engram.functional.gate.function import KeysAndValue, apply_gate
@@ -75,10 +75,7 @@ class EngramGate(SelfInitializing):
         self.weight_embed = nn.Parameter(torch.empty_like(weight))
         self.register_buffer("weight_fused", torch.empty_like(weight, dtype=torch.float32), persistent=False)
         self.register_buffer("gate_mean", weight.new_empty(hc_mult, dtype=torch.float32), persistent=False)
-        # While frozen: each weight's former `requires_grad`, and the weights that `weight_fused` was made from.
-        self._thawed: tuple[bool, bool] | None = None
-        self._fused_from: tuple[Any, ...] = ()
-        self._reads_buffer = False
+        self._thawed: tuple[bool, bool] | None = None  # while frozen: each weight's former `requires_grad`
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -105,18 +102,12 @@ class EngramGate(SelfInitializing):
             return_gate: also return the gate, `[*, H]` in fp32, detached.
             inplace: write into `hidden_states`. For inference only.
         """
-        weight: Tensor = self.weight_hidden
-        embed: Tensor | None = self.weight_embed
-        if self._thawed is not None:
-            self._check_frozen()
-            # An exported graph couldn't refresh the buffer when it loads new weights. FSDP's `buffer_dtype` rounds it.
-            fused = self.weight_fused
-            if self._reads_buffer and fused.dtype is torch.float32 and not torch_private.is_exporting():
-                weight, embed = fused, None
         if type(return_gate) is not bool or type(inplace) is not bool:
             validation.check_flags(return_gate=return_gate, inplace=inplace)
         options, save = (self.eps, self.clamp_value, self.residual, self.zero_centered), return_gate or self.track_gate
-        out, _, gate, _, _ = apply_gate(hidden_states, kv, weight, embed, token_mask, options, save, inplace)
+        # Never `weight_fused`: a write through `.data`, or beside a compiled graph, would leave it stale unnoticed.
+        weights = self.weight_hidden, self.weight_embed
+        out, _, gate, _, _ = apply_gate(hidden_states, kv, *weights, token_mask, options, save, inplace)
         if self.track_gate and not gate.is_meta:
             if self.gate_mean.is_meta:  # a loader has replaced the weights alone
                 self.gate_mean = torch.zeros_like(self.gate_mean, device=gate.device)
@@ -126,7 +117,7 @@ class EngramGate(SelfInitializing):
         return (out, gate) if return_gate else out
 
     def freeze(self) -> "EngramGate":
-        """Prepare for serving: multiply the weights once, and stop their gradients. Repeat it after changing them."""
+        """Prepare for serving: stop the weights' gradients, and put their product in `weight_fused`."""
         weights = self.weight_hidden, self.weight_embed
         if any(map(routing.is_dtensor, weights)):
             raise TypeError("freeze() needs whole weights, but got DTensors. Load the full state_dict into a new gate.")
@@ -150,31 +141,13 @@ class EngramGate(SelfInitializing):
         names = "hc_mult", "eps", "clamp_value", "residual", "zero_centered", "track_gate"
         return ", ".join([str(self.hidden_size), *(f"{name}={getattr(self, name)}" for name in names)])
 
-    def _check_frozen(self) -> None:
-        if self.weight_hidden.requires_grad or self.weight_embed.requires_grad:
-            raise RuntimeError("a frozen EngramGate gives its weights no gradient. Call unfreeze() to train it.")
-        if not torch.compiler.is_compiling() and self._weight_versions() != self._fused_from:
-            raise RuntimeError("the weights of a frozen EngramGate have changed. Call freeze() again.")
-
-    def _weight_versions(self) -> tuple[Any, ...]:
-        weights = self.weight_hidden, self.weight_embed
-        return tuple([(id(weight), torch_private.version(weight)) for weight in weights])
-
     def _refresh(self) -> None:
         """Bring the buffers in step with the weights; in place where possible, for the sake of captured graphs."""
         self._place_buffers()
         weights = self.weight_hidden, self.weight_embed
-        if self._thawed is None or weights[0].device != weights[1].device:
-            return
-        versions, has_values = self._weight_versions(), not weights[0].is_meta
-        if has_values:
+        if self._thawed is not None and weights[0].device == weights[1].device and not weights[0].is_meta:
             with torch.inference_mode():  # the buffer may have been made in it
-                # A backward pass that is still to come objects to a write, and should only if the weights had one.
-                buffer = self.weight_fused.data if versions == self._fused_from else self.weight_fused
-                buffer.copy_(engram_fused_weight(*weights, zero_centered=self.zero_centered))
-        self._fused_from = versions
-        # An inference tensor has no version counter, so a write to it would leave the buffer stale unnoticed.
-        self._reads_buffer = has_values and not any(w.dtype is torch.float64 or w.is_inference() for w in weights)
+                self.weight_fused.copy_(engram_fused_weight(*weights, zero_centered=self.zero_centered))
 
     def _place_buffers(self) -> None:
         """Follow the weights, but not to `meta`: no checkpoint holds these buffers, so no loader brings them back."""

@@ -32,8 +32,6 @@ def can_fuse(gate: EngramGate, conv: ShortConv, history: Gated | None) -> bool:
 def weights_and_options(
     gate: EngramGate, conv: ShortConv, x: Tensor, kv: Tensor, residual: bool
 ) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor], Options]:
-    if gate._thawed is not None:
-        gate._check_frozen()
     weights = gate.weight_hidden, gate.weight_embed, conv.norm_weight, conv.weight
     workers = count_workers(x, kv, weights[0])
     return weights, Options(gate.eps, gate.clamp_value, conv.eps, conv.dilation, residual, gate.zero_centered, workers)

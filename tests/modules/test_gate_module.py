@@ -93,17 +93,16 @@ def test_the_returned_gate_and_an_attention_mask():
     assert (out.requires_grad, gate.requires_grad, gate.dtype) == (True, False, torch.float32)
 
 
-def test_freezing(spy):
+def test_freezing():
     problem = problems.make()
     gate = problem.module()
     trained = problem.run_module(gate)
     gate.weight_embed.requires_grad_(False)
     gate.freeze()
     assert [(each.requires_grad, each.grad) for each in gate.parameters()] == [(False, None)] * 2
-    spy.launches.clear()
     for actual, expected in zip(problem.run_module(gate)[:3], trained, strict=False):
         assert_same_bits(actual, expected)
-    assert [gate.weight_fused.data_ptr() in pointers for _, _, pointers in spy.launches] == [True, True]
+    assert_close(gate.weight_fused, problem.hidden.double() * problem.embed.double())
     assert [each.requires_grad for each in gate.unfreeze().parameters()] == [True, False]
 
 
@@ -134,46 +133,38 @@ def test_backward_notices_that_a_frozen_gate_was_given_new_weights():
         out.sum().backward()
 
 
-def test_a_frozen_gate_does_not_read_a_buffer_that_was_cast():
-    problem = problems.make()
-    gate = problem.module().freeze()
-    gate.weight_fused.data = gate.weight_fused.bfloat16()
-    assert_close(gate(problem.x, problem.kv), problem.expected()[0])
-
-
 def test_loading_refreshes_a_frozen_gate_in_place():
     problem = problems.make()
     gate = EngramGate(40, 2).freeze()
     address = gate.weight_fused.data_ptr()
     nn.Sequential(gate).load_state_dict(nn.Sequential(problem.module()).state_dict())
     assert gate.weight_fused.data_ptr() == address
+    assert_close(gate.weight_fused, problem.hidden.double() * problem.embed.double())
     assert_close(gate(problem.x, problem.kv), problem.expected()[0])
 
 
-@pytest.mark.parametrize("write", ["in place", "replaced", "requires_grad"])
-def test_a_write_to_a_frozen_gate_is_noticed(write):
+WRITES = {
+    "in place": lambda gate, name, new: getattr(gate, name).copy_(new),
+    "through data": lambda gate, name, new: getattr(gate, name).data.copy_(new),
+    "through numpy": lambda gate, name, new: getattr(gate, name).numpy().__setitem__(..., new.numpy()),
+    "replaced": lambda gate, name, new: setattr(gate, name, nn.Parameter(new, requires_grad=False)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_frozen_gate_serves_todays_weights(write, compiled):
+    problem, gate = problems.make(), EngramGate(40, 2).freeze()
+    call = torch.compile(gate, backend="aot_eager", fullgraph=True) if compiled else gate
+    call(problem.x, problem.kv)
+    WRITES[write](gate, "weight_hidden", problem.hidden)
+    WRITES[write](gate, "weight_embed", problem.embed)
+    assert_close(call(problem.x, problem.kv), problem.expected()[0])
+
+
+def test_a_frozen_gate_trains_once_its_weights_ask_for_gradients():
     problem = problems.make()
-    gate = EngramGate(40, 2).freeze()
-    if write == "in place":
-        gate.weight_hidden.mul_(2)
-    elif write == "replaced":
-        gate.weight_hidden = nn.Parameter(gate.weight_hidden * 2, requires_grad=False)
-    else:
-        gate.requires_grad_()
-    with pytest.raises(RuntimeError, match=r"freeze\(\)"):
-        gate(problem.x, problem.kv)
-    expected = problem.gate(problem.x, problem.kv, gate.weight_hidden, gate.weight_embed)
-    assert_same_bits(gate.freeze()(problem.x, problem.kv), expected)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_the_buffer_is_not_read_in_training_or_in_fp64(dtype):
-    problem = problems.make(dtype=dtype)
-    gate = problem.module().freeze()
-    if dtype is torch.float32:
-        gate.unfreeze()
-    gate.weight_fused.fill_(torch.nan)
-    assert_close(gate(problem.x, problem.kv), problem.expected()[0])
+    problem.check(problem.run_module(problem.module().freeze().requires_grad_()))
 
 
 def test_gate_mean_is_over_unmasked_tokens():
