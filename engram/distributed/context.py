@@ -16,7 +16,7 @@ from engram.modules.conv import Gated
 from engram.modules.layer import Engram
 from engram.modules.outputs import reshaped
 from engram.modules.state import EngramState
-from engram.modules.table import NOT_STORED, Table
+from engram.modules.table import NOT_STORED, Table, call_table
 
 
 def context_parallel(
@@ -65,7 +65,8 @@ class SplitContext:
         stored = table.stored(ids.device) if isinstance(table, Table) else NOT_STORED
         halo, start = self._exchange_ids(layer, *tokens)
         rows, memory, _, segment = layer.hasher.look_up(tokens[0], tokens[1], tokens[2], start, stored)
-        kv = projection((table(rows).flatten(2) if memory is None else memory).to(projection.weight.dtype))
+        memory = call_table(table, rows, tokens[1]) if memory is None else memory
+        kv = projection(memory.to(projection.weight.dtype))
         out, g = _mix(layer, x, kv, None if mask is None else tokens[1].bool(), segment, halo)
         out = reshaped(out, hidden.shape)
         return (out, g.reshape(*ids.shape, layer.config.hc_mult)) if return_gate else out

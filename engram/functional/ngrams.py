@@ -33,7 +33,8 @@ def look_up(route: Route, inputs: Inputs, options: Options, sparse: bool) -> Fou
     found = _run(inputs, options)
     if not routing.needs_grad(inputs.table):
         return found
-    return Found(found.rows, ReadFrom.apply(inputs.table, found[:2], sparse), found.joined, found.segment)
+    values = ReadFrom.apply(inputs.table, (*found[:2], inputs.mask), sparse)
+    return Found(found.rows, values, found.joined, found.segment)
 
 
 def _run(inputs: Inputs, options: Options) -> Found:
@@ -151,7 +152,9 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _set_up_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    save_rows(ctx, inputs[Inputs._fields.index("table")], output[0], inputs[-1])
+    tensors, _ = _unpack(inputs)
+    assert tensors.table is not None  # or nothing would need a gradient
+    save_rows(ctx, tensors.table, output[0], tensors.mask, inputs[-1])
 
 
 def _op_backward(ctx: Any, _: None, grad: Tensor, *others: None) -> tuple[Tensor | None, ...]:

@@ -22,7 +22,7 @@ from engram.modules.outputs import reshaped
 from engram.modules.pool import EngramPool
 from engram.modules.projection import KeyValueProjection
 from engram.modules.state import EngramState, refuse_capture
-from engram.modules.table import NOT_STORED, Table, innermost
+from engram.modules.table import NOT_STORED, Table, call_table, innermost, rows_to_read
 
 
 class Engram(nn.Module):
@@ -135,7 +135,7 @@ class Engram(nn.Module):
                 inner.abandon_lookup()
             raise
         if memory is None:
-            memory = table(rows).flatten(2)
+            memory = call_table(table, rows, token_mask)
 
         projection, gate, conv = self.projection, self.gate, self.conv
         dtype = projection.weight.dtype
@@ -192,6 +192,7 @@ class Engram(nn.Module):
         try:
             if pool is None and slots is None and cu_seqlens is None:
                 rows = self.hash(input_ids, token_mask=token_mask, seq_idx=seq_idx, state=state)
+                rows = rows_to_read(self.table, rows, token_mask)
             elif seq_idx is None and state is None:
                 rows = serving.rows_of_step(self, input_ids, pool, slots, cu_seqlens, token_mask)
             else:

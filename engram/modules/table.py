@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engram import torch_private
 from engram.functional.accumulation import accumulate_by_row
-from engram.functional.lookup import lookup, on_huge_pages
+from engram.functional.lookup import hide_masked, is_all_masked, lookup, on_huge_pages
 from engram.modules.initialization import SelfInitializing
 from engram.modules.watching import is_plain
 
@@ -100,3 +101,17 @@ def innermost(table: nn.Module) -> Table | None:
         if isinstance(module, Table):
             return module
     return None
+
+
+def rows_to_read(table: nn.Module, rows: Tensor, mask: Tensor | None) -> Tensor:
+    """What `table` is called with for a layer's `rows`, `[B, S, heads]`: a masked token is in no sparse gradient."""
+    inner = None if mask is None else innermost(table)
+    if mask is None or inner is None or not inner.sparse or not any(each.requires_grad for each in table.parameters()):
+        return rows
+    return rows[:0] if is_all_masked(mask) else hide_masked(rows, mask)
+
+
+def call_table(table: nn.Module, rows: Tensor, mask: Tensor | None) -> Tensor:
+    """The memory, `[B, S, heads · head_dim]`."""
+    memory = table(rows_to_read(table, rows, mask)).flatten(2)
+    return memory if len(memory) == len(rows) else F.pad(memory, (0, 0, 0, 0, 0, len(rows)))
