@@ -1,5 +1,6 @@
 """Every private PyTorch API that the package uses, so that a new release of torch has one place to break."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -163,15 +164,29 @@ def mark_static_address(tensor: Tensor) -> None:
 
 
 @constant_when_compiling  # so that it runs while Dynamo traces, and only then
-def swap_module_specialization(*values: bool) -> tuple[bool, ...]:
-    """Set whether parameters' sizes and modules' tensors' sizes are constants, and whether modules' ints may vary."""
+def let_module_values_vary() -> None:
+    """Take parameters' sizes and modules' ints as inputs, until `restore_dynamo_settings` or the end of the trace."""
     from torch._dynamo import config
+    from torch._dynamo.symbolic_convert import tls
 
-    names = "force_parameter_static_shapes", "force_nn_module_property_static_shapes", "allow_unspec_int_on_nn_module"
-    before = tuple(getattr(config, name) for name in names)
-    for name, value in zip(names, values, strict=True):
-        setattr(config, name, value)
-    return before
+    if (tracer := getattr(tls, "current_tx", None)) is not None:
+        tls.engram_settings = settings = contextlib.ExitStack()
+        # An error or a graph break ends the trace without running the traced code's `finally`.
+        tracer.output.add_cleanup_hook(settings.close)
+        varying = config.patch(
+            force_parameter_static_shapes=False,
+            force_nn_module_property_static_shapes=False,
+            allow_unspec_int_on_nn_module=True,
+        )
+        settings.enter_context(varying)
+
+
+@constant_when_compiling
+def restore_dynamo_settings() -> None:
+    from torch._dynamo.symbolic_convert import tls
+
+    if (settings := getattr(tls, "engram_settings", None)) is not None:
+        settings.close()
 
 
 def ignore_in_ddp(model: nn.Module, names: list[str]) -> None:

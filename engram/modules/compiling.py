@@ -16,10 +16,10 @@ def let_differences_vary(layer: Any) -> None:
 
     Each stays a constant until one function is compiled with a second value, as the sizes of an input do.
     """
-    before = torch_private.swap_module_specialization(False, False, True)
+    torch_private.let_module_values_vary()
     weight = getattr(layer.table, "weight", None)
     _ = weight.ndim if isinstance(weight, nn.Parameter) else 0
     _ = 0 if layer.layer_id >= 0 else 1  # from torch 2.14 on, only a branch makes Dynamo read an int
     for name in "codes", "scales":  # a quantised table's
         _ = getattr(getattr(layer.table, name, None), "ndim", 0)
-    torch_private.swap_module_specialization(*before)
+    torch_private.restore_dynamo_settings()

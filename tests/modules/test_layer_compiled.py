@@ -1,3 +1,4 @@
+import contextlib
 from functools import partial
 
 import pytest
@@ -147,3 +148,25 @@ def test_an_exported_layer_takes_other_lengths():
     program = torch.export.export(layer, random_inputs()[:2], dynamic_shapes=(tokens, tokens))
     hidden, ids, _ = random_inputs(length=8)
     torch.testing.assert_close(program.module()(hidden, ids), layer(hidden, ids))
+
+
+class _Failing(torch.nn.Module):
+    def __init__(self, fail):
+        super().__init__()
+        self.fail = fail
+
+    def forward(self, weight):
+        if torch.compiler.is_compiling():
+            self.fail()
+        return weight
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("fail", [lambda: 1 / 0, lambda: torch._dynamo.graph_break()], ids=["error", "graph break"])
+def test_a_trace_that_ends_early_leaves_dynamos_settings_as_they_were(fail, fullgraph):
+    layer, (hidden, ids, _) = random_layer("paper"), random_inputs()
+    torch.nn.utils.parametrize.register_parametrization(layer.table, "weight", _Failing(fail))
+    before = torch._dynamo.config.get_config_copy()
+    with contextlib.suppress(ZeroDivisionError, torch._dynamo.exc.TorchDynamoException):
+        torch.compile(layer, backend="eager", fullgraph=fullgraph)(hidden, ids)
+    assert torch._dynamo.config.get_config_copy() == before
