@@ -100,6 +100,7 @@ def locate(spec: LocateSpec, aligned: bool, args: Any) -> None:
 @macro
 def append(spec: AppendSpec, aligned: bool, args: Any) -> None:
     with T.Kernel(args.blocks, threads=THREADS, prelude=PRELUDE) as block:
+        T.annotate_restrict_buffers(args.tokens, args.joined)  # as in `mix`
         r = _thread_of(block)
         if r < args.requests:
             span = formulas.located_span(args, r)
@@ -197,7 +198,9 @@ class _Mix:
 @macro
 def mix(spec: MixSpec, aligned: bool, args: Any) -> None:
     with T.Kernel(args.blocks, threads=THREADS, prelude=PRELUDE) as block:
-        T.annotate_restrict_buffers(args.past_values, args.values)  # these two may be one tensor
+        # The first two may be one tensor. nvcc merges a load from the pool with one from the step's own tokens, and
+        # would send both through the read-only cache, which doesn't see this launch's writes.
+        T.annotate_restrict_buffers(args.past_values, args.values, args.kv, args.tokens, args.joined)
         item, tile = divide(T.cast(block, "int64"), blocks.mix_tiles(spec))
         tokens = _Mix(spec, Columns(blocks.mix_lanes(spec), aligned), args, item)
         tokens.columns.visit(tile, spec.hidden_size, tokens.work)

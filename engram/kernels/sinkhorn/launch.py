@@ -10,6 +10,7 @@ from torch import Tensor
 from engram.kernels import memory
 from engram.kernels.backends.interface import FindKernel
 from engram.kernels.contract import compute_dtype
+from engram.kernels.row_sums.reference import run_starts
 from engram.kernels.sinkhorn import contract as c
 
 # The rows are cut into parts by their count alone, so that the bits of a sum don't depend on the machine's cores.
@@ -94,10 +95,10 @@ class StepPlan:
         slots = torch.full((self.rows,), 0 if grad_rows is None else -1, dtype=torch.int32, device=self.device)
         if grad_rows is None:
             return slots
-        entries = torch.arange(len(grad_rows), dtype=torch.int32, device=self.device)
-        # Of the entries that name one row, all but the first are padding.
+        # Of the entries that name one row, all but the first are padding. They all write the first's number, because
+        # CANN has no scatter that takes a minimum.
         local_rows = grad_rows - first_row if first_row else grad_rows
-        return slots.scatter_reduce_(0, local_rows, entries, "amin", include_self=False)
+        return slots.scatter_(0, local_rows, run_starts(grad_rows).int())
 
 
 def _skip(tensors: object, scalars: object) -> None:

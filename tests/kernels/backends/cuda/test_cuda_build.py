@@ -17,6 +17,7 @@ from engram.kernels.declaration import Sizes
 from engram.kernels.gate.blocks import shape_for
 from engram.kernels.lookup.contract import DecodeSpec, LookupSpec
 from engram.kernels.mixer.contract import MixBackwardSpec, ScoreSpec
+from engram.kernels.pool.contract import AppendSpec, MixSpec
 from engram.kernels.registry import DECLARATIONS, declaration_of
 from tests.kernels.backends.cuda.specs import gate_specs, mixer_specs, weight_specs
 
@@ -139,3 +140,15 @@ def test_every_size_has_a_block_that_an_sm_holds():
         shape = shape_for(width, itemsize)
         assert resident_blocks(shape.threads, max(shape.forward_registers, shape.backward_registers)) >= 1
         assert (shape.chunks == 1) == (width <= 8192)  # a row of several chunks is read twice
+
+
+@pytest.mark.slow
+def test_the_pools_tensors_are_not_loaded_through_the_read_only_cache():
+    """nvcc may use `ld.global.nc` for a `__restrict__` pointer, and for another whose load it merges with that one."""
+    merged = {AppendSpec: ("tokens", "joined"), MixSpec: ("tokens", "joined", "values", "past_values", "kv")}
+    for spec in (each for each in USUAL if type(each) in merged):
+        source, _ = binaries.generate(spec)
+        for name in merged.pop(type(spec)):
+            assert re.search(rf"\* {name}[,)]", source), name
+            assert not re.search(rf"__restrict__ {name}[,)]", source), name
+    assert not merged
