@@ -3,30 +3,82 @@
 import ast
 import re
 
+import networkx
 import pytest
+import torch
 
 from engram.kernels.registry import DECLARATIONS
 from tests import processes
 
 PACKAGE = processes.ROOT / "engram"
 LAYERS = "kernels", "dispatch", "functional", "modules"  # from the bottom up
+KNOWN_CIRCLES = {
+    "engram.dispatch.routing",
+    "engram.hf.adding",
+    "engram.kernels.backends.cuda.binaries",
+    "engram.modules.layer",
+}
+KNOWN_UPWARD = {"engram.functional.gate.sharding"}
+
+
+def nodes_of(path):
+    return ast.walk(ast.parse(path.read_bytes()))
+
+
+def imports_of(path):
+    """As dotted text: at the top, in a function, for type checkers, or by a string that starts with a module's name."""
+    for node in nodes_of(path):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and re.search("import_module|resolve_name|__import__", ast.unparse(node.func)):
+            yield from re.findall(r"^f?'(\w+(?:\.\w+)+)['.:]", ast.unparse(node.args[0]))
 
 
 def names_used(path):
-    """Each import and each chain of attributes, as dotted text."""
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Attribute):
-            yield ast.unparse(node)
-        elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    """Each import and each chain of attributes."""
+    yield from imports_of(path)
+    yield from (ast.unparse(node) for node in nodes_of(path) if isinstance(node, ast.Attribute))
+
+
+def members_of(path):
+    """The methods that a file defines, and the attributes that it reads but never sets."""
+    nodes = list(nodes_of(path))
+    members = (each for node in nodes if isinstance(node, ast.ClassDef) for each in node.body)
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    return {each.name for each in members if isinstance(each, ast.FunctionDef)} | {
+        each.attr for each in attributes
+    } - own
 
 
 def test_one_file_holds_every_private_name_of_torch():
     private = re.compile(r"torch(\.\w+)*\._[^_]")
     users = {path.name for path in PACKAGE.rglob("*.py") if any(map(private.match, names_used(path)))}
     assert users == {"torch_private.py"}
+
+
+def test_outside_that_file_only_two_private_methods_are_overridden_or_called():
+    """PyTorch has no public way to follow `.to()`, or to check a `state_dict` before any of it is written."""
+    module = torch.nn.Embedding(1, 1)
+    objects = module, module.weight, torch.optim.SGD(module.parameters()), torch.autograd.Function
+    private = {name for each in objects for name in dir(each) if re.match("_[^_]", name)}
+    used = {name for path in PACKAGE.rglob("*.py") if path.name != "torch_private.py" for name in members_of(path)}
+    assert used & private == {"_apply", "_load_from_state_dict"}
+
+
+def test_no_modules_import_each_other():
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+
+    def module_of(name):
+        return name if name in paths or not name else module_of(name.rpartition(".")[0])
+
+    graph = networkx.DiGraph((name, module_of(each)) for name, path in paths.items() for each in imports_of(path))
+    circles = {min(each) for each in networkx.strongly_connected_components(graph) if len(each) > 1}
+    assert circles <= KNOWN_CIRCLES
 
 
 def test_exporting_is_asked_in_the_way_that_torch_2_10_answers_truly():
@@ -37,7 +89,7 @@ def test_exporting_is_asked_in_the_way_that_torch_2_10_answers_truly():
 @pytest.mark.parametrize("level", range(len(LAYERS)), ids=LAYERS)
 def test_imports_point_down(level):
     allowed = {*LAYERS[: level + 1], "torch_private", "validation", "config"}
-    names = (name for path in (PACKAGE / LAYERS[level]).rglob("*.py") for name in names_used(path))
+    names = {name for path in (PACKAGE / LAYERS[level]).rglob("*.py") for name in names_used(path)} - KNOWN_UPWARD
     assert {name.split(".")[1] for name in names if name.startswith("engram.")} - allowed == set()
 
 

@@ -27,8 +27,8 @@ def test_a_step_of_the_default_layer_takes_few_launches(backend, sparse):
     # The width and the streams are those of the mixer's tests, whose builds these share.
     layer = Engram(EngramConfig(40, VOCAB, hc_mult=2, rows_per_head=20, sparse=sparse), 1)
     ours, theirs = count_launches(layer_step(layer, 40), CPU)
-    assert ours["lookup"] == 1
-    assert ours.total() <= 12
+    mixer = {f"mixer_{name}": 1 for name in ("score", "mix", "mix_backward", "score_backward", "reduce")}
+    assert ours == {"lookup": 1, **mixer, "row_sums": 2}
     assert sum(theirs.pop(name, 0) for name in PRODUCTS) == 3
     assert theirs == {"aten::sort": 1, "aten::unique_consecutive" if sparse else "aten::zero_": 1}
 
