@@ -12,14 +12,14 @@ from engram.kernels.registry import declaration_of
 
 # A kernel that is ready, or the reason why there is none. A failed build is not tried again.
 _loaded: dict[tuple[Backend | None, Spec, torch.device], Kernel | str] = {}
-_warned: set[str] = set()
+_warned: set[str] = set()  # the causes
 
 
 def find(spec: Spec, device: torch.device) -> Kernel:
     mode = settings.backend()
     device_type = devices.type_of(device)
     if mode == "reference" or device_type == "meta":
-        return declaration_of(spec).reference_kernel(spec)
+        return _reference(spec, device)
     if callable(kernel := _loaded.get((devices.backends.get(device_type), spec, device))):
         return kernel
     try:
@@ -27,10 +27,10 @@ def find(spec: Spec, device: torch.device) -> Kernel:
     except KernelUnavailableError as error:
         if mode == "tilelang":
             raise
-        if device_type not in _warned:
-            _warned.add(device_type)
+        if str(error) not in _warned:
+            _warned.add(str(error))
             warnings.warn(f"engram is using its slower PyTorch reference: {error}", RuntimeWarning, stacklevel=2)
-        return declaration_of(spec).reference_kernel(spec)
+        return _reference(spec, device)
 
 
 def finder_for(tensor: torch.Tensor) -> FindKernel:
@@ -40,11 +40,17 @@ def finder_for(tensor: torch.Tensor) -> FindKernel:
     return find
 
 
+def _reference(spec: Spec, device: torch.device) -> Kernel:
+    declaration = declaration_of(spec)
+    declaration.check_reference(device)
+    return declaration.reference_kernel(spec)
+
+
 def _kernel(backend: Backend, spec: Spec, device: torch.device) -> Kernel:
     key = backend, spec, device
     kernel = _loaded.get(key)
     if kernel is None and backend.name not in declaration_of(spec).programs:
-        kernel = _loaded[key] = declaration_of(spec).reference_kernel(spec)
+        kernel = _loaded[key] = _reference(spec, device)
     if kernel is None:
         if backend.is_capturing(device):
             raise KernelUnavailableError(

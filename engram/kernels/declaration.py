@@ -63,6 +63,8 @@ class Declaration:
     run_sample: Callable[[Any, FindKernel, Samples], Iterable[Tensor]]
     specs_for: Callable[[Sizes], Iterable[Spec]]  # all that a model of these sizes may ask for
     programs: Mapping[str, Program]  # by back end. One that is left out runs the reference.
+    # Raises where PyTorch's own operations can't be trusted with the reference's work.
+    check_reference: Callable[[torch.device], None] = lambda device: None
 
     def reference_kernel(self, spec: Spec) -> Callable[[Any, Any], None]:
         def kernel(tensors: Any, scalars: Any) -> None:

@@ -1,7 +1,6 @@
 """The n-gram hash of one layer, with its constants as persistent buffers."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from engram.functional import ngrams
 from engram.functional.hash import check_multipliers, checked_tokens
 from engram.functional.hash_constants import numpy_multipliers, primes_from, splitmix_multipliers
 from engram.kernels.lookup import reference
+from engram.kernels.lookup.arithmetic import check_hash_arithmetic
 from engram.modules import saved_hash
 from engram.modules.initialization import SelfInitializing
 from engram.modules.state import EngramState
@@ -71,6 +71,8 @@ class NgramHasher(SelfInitializing):
         """
         config, multipliers = self.config, self.multipliers
         check_multipliers(multipliers)
+        if routing.choose(tokens) is routing.Route.EAGER:
+            check_hash_arithmetic(tokens.device)
         windows = reference.ngram_windows(tokens, segment, config.max_ngram, config.pad_token_id, config.cut_at_pad)
         if self.token_map is not None:
             windows = self.token_map[windows]
@@ -87,13 +89,11 @@ class NgramHasher(SelfInitializing):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any) -> None:
         """The hasher is a layer's first part, so a refusal here leaves the whole layer as it was."""
-        if f"{prefix}multipliers" in state_dict and (f"{prefix}token_map" in state_dict) != (
-            self.token_map is not None
-        ):
-            warnings.warn(
-                f"{prefix}token_map is in only one of the checkpoint and the layer, so n-grams may read wrong rows. "
-                "Build the layer with a token_map if, and only if, the saved one had one.",
-                stacklevel=2,
+        is_mapped = f"{prefix}token_map" in state_dict
+        if f"{prefix}multipliers" in state_dict and is_mapped != (self.token_map is not None):
+            raise ValueError(
+                f"{prefix}token_map is in the {'checkpoint' if is_mapped else 'layer'} alone, so n-grams would read "
+                f"wrong rows. Build the layer {'with the saved' if is_mapped else 'without a'} token_map."
             )
         own = self._intact_constants()
         saved = {name: state_dict[prefix + name] for name in own if prefix + name in state_dict}

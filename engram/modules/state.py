@@ -81,15 +81,9 @@ def _last(values: Tensor, count: int, segment: Tensor | None, blank: int) -> Ten
     return torch.where(current.view(*current.shape, *[1] * (values.ndim - 2)), last, blank)
 
 
-def is_capturing(tensor: Tensor) -> bool:
-    """Whether the device of `tensor` is recording a graph."""
-    ask = getattr(getattr(torch, devices.type_of(tensor.device), None), "is_current_stream_capturing", None)
-    return ask is not None and ask()
-
-
 def refuse_capture(tensor: Tensor) -> None:
     """Raise if the device of `tensor`, which belongs to a state, is recording a graph."""
-    if not torch.compiler.is_compiling() and is_capturing(tensor):
+    if not torch.compiler.is_compiling() and devices.is_capturing(tensor.device):
         raise RuntimeError(
             "state can't be used while a graph is being captured: each call replaces its tensors, and a replay would "
             "go on reading the old ones. Use step() with a pool, or call this layer outside the captured graph."

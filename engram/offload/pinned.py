@@ -10,9 +10,9 @@ from torch import Tensor
 from engram import torch_private
 from engram.dispatch.selection import find
 from engram.kernels.backends.cuda.driver import DriverError
+from engram.kernels.backends.devices import is_capturing
 from engram.kernels.backends.interface import KernelUnavailableError
 from engram.kernels.fetch import FetchTensors, fetch
-from engram.modules.state import is_capturing
 from engram.modules.table import NOT_STORED, Stored
 from engram.modules.watching import is_plain
 from engram.offload.locking import device_view
@@ -65,7 +65,7 @@ class _Pinned:
         if not rows.is_cpu:
             for tensor in rows, *(each for each in stored if each.ndim == 2):
                 tensor.record_stream(self._side)
-        self.prefetched = _Prefetch(rows, stored, self._versions(), is_capturing(rows))
+        self.prefetched = _Prefetch(rows, stored, self._versions(), is_capturing(rows.device))
 
     def read(self, rows: Tensor) -> list[Tensor]:
         """The device compares the rows with those that were prefetched, and reads any that differ."""
@@ -88,7 +88,7 @@ class _Pinned:
     def _take_prefetch(self) -> _Prefetch | None:
         """Let the current stream wait for it. A graph's replays must not rely on what was fetched outside it."""
         ahead, self.prefetched = self.prefetched, None
-        if ahead is None or ahead.is_captured != is_capturing(ahead.rows):
+        if ahead is None or ahead.is_captured != is_capturing(ahead.rows.device):
             return None
         self._streams.current_stream(self.device).wait_stream(self._side)
         return ahead if ahead.versions == self._versions() else None

@@ -15,12 +15,16 @@ from engram.kernels.backends.interface import KernelUnavailableError
 from engram.kernels.contract import Access, Grid, Operand, Spec
 from engram.kernels.declaration import CpuProgram, Declaration
 from engram.kernels.gate.contract import GateBackwardSpec, GateForwardSpec
+from engram.kernels.lookup import arithmetic
+from engram.kernels.lookup.contract import LookupSpec
 from engram.kernels.mixer import contract as mixer
 from engram.kernels.weights.contract import FusedWeightSpec, GradWeightReduceSpec
 from tests import problems
 from tests.kernels.test_gate_kernels import CASES, LAYOUTS
 from tests.kernels.test_mixer_kernels import CASES as MIXER_CASES
 from tests.mixer_problems import MixerProblem
+from tests.modules.layer_oracle import oracle_rows
+from tests.modules.small_layers import random_inputs, random_layer
 
 
 @pytest.fixture
@@ -109,6 +113,47 @@ def test_nothing_is_built_during_a_capture(spy):
     problem.run()
     spy.is_capturing = lambda device: True
     problem.check(problem.run())
+
+
+def test_one_cause_of_a_fallback_does_not_hide_the_next(use_backend, auto):
+    spy, problem = use_backend(Faulty(GateForwardSpec, "out")), problems.make()
+    spy.checks_first_use = True
+    for capturing, cause in (True, "being captured"), (False, "differs from the reference"):
+        spy.is_capturing = lambda device, capturing=capturing: capturing
+        with pytest.warns(RuntimeWarning, match=cause) as caught:
+            for _ in range(2):
+                problem.check(problem.run())
+        assert len(caught) == 1
+
+
+class RemainderInFloats(torch.overrides.TorchFunctionMode):
+    """Acts as a device would that has no int64 remainder, on what was last sent to it."""
+
+    is_on_device = False
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.is_on_device = {"to": True, "cpu": False}.get(function.__name__, self.is_on_device)
+        if function.__name__ in ("__mod__", "remainder") and self.is_on_device:
+            args = [torch.as_tensor(each).double() for each in args]
+            return function(*args).long()
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("way", ["no kernel", "reference", "hook"])
+def test_a_hash_in_pytorchs_operations_is_compared_with_the_cpus(spy, monkeypatch, way):
+    layer, (_, ids, _) = random_layer("paper"), random_inputs()
+    monkeypatch.setattr(arithmetic, "_exact", set())
+    if way == "no kernel":
+        monkeypatch.delitem(registry.DECLARATIONS[LookupSpec].programs, "cpu")
+    elif way == "reference":
+        monkeypatch.setenv("ENGRAM_BACKEND", "reference")
+    else:
+        layer.hasher.register_forward_hook(lambda *_: None)
+    for _ in range(2):
+        with RemainderInFloats(), pytest.raises(RuntimeError, match="int64 arithmetic is not exact"):
+            layer.hash(ids)
+    assert torch.equal(layer.hash(ids), oracle_rows(layer, ids))
+    assert arithmetic._exact == {"cpu"}
 
 
 def test_without_a_compiler_there_is_one_warning(use_backend, auto, monkeypatch, tmp_path):

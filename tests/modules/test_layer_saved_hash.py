@@ -128,9 +128,12 @@ def test_a_graph_refuses_buffers_that_were_rounded_after_it_was_made():
         compiled(hidden, ids)
 
 
-def test_a_map_on_one_side_only_is_warned_of_when_loading_is_not_strict():
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_map_on_one_side_only_is_refused_before_anything_is_written(strict):
     mapped = empty_layer("paper")
     plain = Engram(mapped.config, 3)
-    for layer, source in (plain, mapped), (mapped, plain):
-        with pytest.warns(UserWarning, match=r"hasher\.token_map is in only one"):
-            layer.load_state_dict(source.state_dict(), strict=False)
+    for layer, source, side in (plain, mapped, "checkpoint"), (mapped, plain, "layer"):
+        before = {name: each.clone() for name, each in layer.state_dict().items()}
+        with pytest.raises(ValueError, match=rf"hasher\.token_map is in the {side} alone"):
+            layer.load_state_dict(source.state_dict(), strict=strict)
+        torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)

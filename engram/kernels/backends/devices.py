@@ -38,3 +38,9 @@ def count_sms(device: torch.device) -> int:
         return backend.count_cores(device) if backend.name == "cuda" else 0
     except KernelUnavailableError:
         return 0
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the device is recording a graph."""
+    ask = getattr(getattr(torch, type_of(device), None), "is_current_stream_capturing", None)
+    return ask is not None and ask()

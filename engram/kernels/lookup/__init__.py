@@ -2,6 +2,7 @@
 
 from engram.kernels.declaration import CpuProgram, CudaProgram, Declaration
 from engram.kernels.lookup import blocks, reference, samples
+from engram.kernels.lookup.arithmetic import check_hash_arithmetic
 from engram.kernels.lookup.contract import DecodeSpec, LookupSpec
 
 KERNELS = (
@@ -15,6 +16,7 @@ KERNELS = (
             "cpu": CpuProgram("lookup.cpu:lookup"),
             "cuda": CudaProgram("lookup.cuda:lookup", blocks.lookup_blocks, lambda spec: blocks.LANES),
         },
+        check_hash_arithmetic,
     ),
     Declaration(
         "decode_rows",
