@@ -77,6 +77,7 @@ class EngramGate(SelfInitializing):
         self.register_buffer("gate_mean", weight.new_empty(hc_mult, dtype=torch.float32), persistent=False)
         self._thawed: tuple[bool, bool] | None = None  # while frozen: each weight's former `requires_grad`
         self.reset_parameters()
+        self._mark_if_not_drawn()
 
     def reset_parameters(self) -> None:
         for weight in (self.weight_hidden, self.weight_embed):

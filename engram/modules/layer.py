@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from engram import torch_private, validation
 from engram.config import EngramConfig
@@ -18,6 +18,7 @@ from engram.modules.compiling import let_differences_vary
 from engram.modules.conv import Gated, ShortConv
 from engram.modules.gate import EngramGate
 from engram.modules.hasher import NgramHasher
+from engram.modules.initialization import SelfInitializing
 from engram.modules.outputs import reshaped
 from engram.modules.pool import EngramPool
 from engram.modules.projection import KeyValueProjection
@@ -25,7 +26,7 @@ from engram.modules.state import EngramState, refuse_capture
 from engram.modules.table import NOT_STORED, Table, call_table, innermost, rows_to_read
 
 
-class Engram(nn.Module):
+class Engram(SelfInitializing):
     """One layer of n-gram memory: hash, table, projection, gate and short convolution.
 
     Args:
@@ -78,6 +79,7 @@ class Engram(nn.Module):
             dtype=dtype,
         )
         self.conv = ShortConv(config, device, dtype) if config.conv_kernel_size else None
+        self._mark_if_not_drawn()
 
     @property
     def track_gate(self) -> bool:

@@ -1,6 +1,7 @@
 """Inside someone else's `PreTrainedModel`, weights that have values keep them, and no others stay raw memory."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -34,6 +35,11 @@ def new_layer(**options):
     return Engram(memory_config(bias=True), 0, token_map=[i // 2 for i in range(64)], **options)
 
 
+class OwnGate(EngramGate):
+    def __setattr__(self, name, value):
+        super().__setattr__(name, value)
+
+
 class Own(transformers.PreTrainedModel):
     config_class = Config
 
@@ -41,7 +47,7 @@ class Own(transformers.PreTrainedModel):
         super().__init__(config)
         self.head = torch.nn.Linear(2, 2)
         self.memory = new_layer()
-        self.lone_gate = EngramGate(WIDTH, 1, track_gate=True)
+        self.lone_gate = OwnGate(WIDTH, 1, track_gate=True)
         self.post_init()
 
 
@@ -88,6 +94,22 @@ def loaded_by_copy(state):
     return layer
 
 
+def loaded_through_data(state):
+    layer = new_layer(device="meta").to_empty(device="cpu")
+    for key, tensor in layer.state_dict(keep_vars=True).items():
+        tensor.data.copy_(state[key])
+    return layer
+
+
+def loaded_by_hand(state):
+    with no_init_weights():
+        layer = new_layer(device="meta")
+    for key, tensor in state.items():
+        path, _, name = key.rpartition(".")
+        setattr(layer.get_submodule(path), name, torch.nn.Parameter(tensor) if tensor.is_floating_point() else tensor)
+    return layer
+
+
 def loaded_by_assignment(state):
     layer = new_layer(device="meta")
     layer.load_state_dict(state, assign=True)
@@ -105,6 +127,8 @@ def loaded_for_inference(state):
     "load",
     [
         loaded_by_copy,
+        loaded_through_data,
+        loaded_by_hand,
         loaded_by_assignment,
         loaded_for_inference,
         lambda state: copy.deepcopy(loaded_by_copy(state)),
@@ -115,6 +139,13 @@ def test_so_does_one_that_was_built_on_meta(load):
     trained = new_layer()
     scramble(trained)
     assert_equal(Wrapper(load(copy.deepcopy(trained.state_dict()))).inner.state_dict(), trained.state_dict())
+
+
+def test_looking_at_a_layer_writes_nothing():
+    layer = new_layer(device="meta").to_empty(device="cpu")
+    for module in layer.modules():
+        inspect.getmembers(module)
+    assert all(weight.isnan().all() for weight in layer.parameters())
 
 
 @pytest.mark.parametrize("start", ["plain", "meta", "meta, then cast", "no_init_weights"])
@@ -160,6 +191,7 @@ def test_from_pretrained_draws_only_what_the_checkpoint_lacks(kind, lacking, tmp
         else:
             assert_equal(tensor, trained.state_dict()[key])
     assert_equal(loaded.lone_gate.gate_mean, torch.zeros(1))
+    assert_equal(Wrapper(copy.deepcopy(loaded.memory)).inner.state_dict(), loaded.memory.state_dict())
 
     loaded.memory.reset_parameters()
     assert_like_new("memory.projection.weight", loaded.memory.projection.weight)
