@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import Cache
-from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextPLELayer
-from transformers.models.qwen4_moe.modeling_qwen4_moe import Qwen4MoeTextPLELayer
+from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextPLELayer, Qwen4ExpTextRMSNorm
+from transformers.models.qwen4_moe.modeling_qwen4_moe import Qwen4MoeTextPLELayer, Qwen4MoeTextRMSNorm
 
-from engram import validation
+from engram import torch_private, validation
 from engram.functional import engram_gate
 from engram.functional.gate.function import split_kv
 from engram.functional.gate.workers import count_workers
@@ -50,6 +50,16 @@ def _check_layer(layer: Any) -> None:
             raise ValueError("fuse needs a PLE layer's norms and convolution in memory, but they are offloaded")
 
 
+def _is_plain(part: Any) -> bool:
+    """Whether the kernels may read its weight in place of a call. accelerate's hook on a resident part does no more."""
+    return (
+        type(part) in (Qwen4ExpTextRMSNorm, Qwen4MoeTextRMSNorm, nn.Conv1d)
+        and ("forward" not in vars(part) or hasattr(part, "_hf_hook"))
+        and not (torch_private.has_hooks(part) or part.weight.is_meta)
+        and getattr(part, "bias", None) is None
+    )
+
+
 def _forward(
     self: Any,
     hidden_states: Tensor,
@@ -58,6 +68,8 @@ def _forward(
     conv_mask: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:
+    if not all(map(_is_plain, (self.norm_query, self.norm_key, self.norm_conv, self.conv1d))):
+        return self.unfused_forward(hidden_states, input_ids, cache, conv_mask, **kwargs)
     streams = self.hc_count, self.hidden_size
     # Called as modules, so that LoRA, quantization and a table on another device keep working.
     memory = self.ple_embedding(input_ids, cache, **kwargs)
@@ -99,11 +111,11 @@ def _forward(
 
 
 class FusedQwen4ExpPLELayer(Qwen4ExpTextPLELayer):
-    forward = _forward
+    forward, unfused_forward = _forward, Qwen4ExpTextPLELayer.forward
 
 
 class FusedQwen4MoePLELayer(Qwen4MoeTextPLELayer):
-    forward = _forward
+    forward, unfused_forward = _forward, Qwen4MoeTextPLELayer.forward
 
 
 _FUSED = {Qwen4ExpTextPLELayer: FusedQwen4ExpPLELayer, Qwen4MoeTextPLELayer: FusedQwen4MoePLELayer}

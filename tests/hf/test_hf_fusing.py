@@ -151,6 +151,36 @@ def test_under_accelerates_device_hooks(pair, spy):
         fuse(offloaded)
 
 
+@pytest.mark.parametrize("norms", [["norm_query"], ["norm_query", "norm_key", "norm_conv"]])
+def test_a_wrapped_norm_is_not_passed_by(pair, norms):
+    from peft import LNTuningConfig, get_peft_model
+
+    results = []
+    for model in pair:
+        model = get_peft_model(model, LNTuningConfig(target_modules=norms))
+        scramble(torch.nn.ParameterList(each for each in model.parameters() if each.requires_grad))
+        output = model(tokens(), labels=tokens(), use_cache=False)
+        output.loss.backward()
+        results.append((output.logits, gradients(model)))
+    assert all(grad.any() for grad in results[1][1].values())
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("change", ["hook", "bias", "offload"])
+def test_nor_is_a_part_that_changed_after_fuse(pair, change):
+    from accelerate import cpu_offload
+
+    for model in pair:
+        layer = model.model.layers[1].ple
+        if change == "hook":
+            layer.norm_key.register_forward_hook(lambda module, args, out: -out)
+        elif change == "bias":
+            layer.conv1d.bias = torch.nn.Parameter(torch.ones(layer.conv1d.out_channels))
+        else:
+            cpu_offload(layer.norm_conv, "cpu")
+    assert_same(*(model(tokens()).logits for model in pair))
+
+
 def test_refusals():
     for model in (base_model(), base_model("qwen4_exp_text", ple_layer_ids=[])):
         with pytest.raises(ValueError, match="must have PLE layers"):
