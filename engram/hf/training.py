@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections import ChainMap
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from engram.distributed import ignore_tables_in_ddp
 from engram.modules.table import Table
 from engram.optim import RowAdam, clip_grad_norm_, param_groups, table_parameters
 from engram.optim.groups import TABLE_LR_SCALE
@@ -41,6 +43,7 @@ def prepare_trainer(trainer: AnyTrainer, table_lr: float | None = None) -> AnyTr
     if _sparse_tables(trainer.model):
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
             raise ValueError("DeepSpeed and FSDP take no sparse gradients. Set sparse=False in the EngramConfig.")
+        ignore_tables_in_ddp(trainer.model)
         trainer.accelerator.clip_grad_norm_ = functools.partial(_clip, trainer.accelerator)
     vars(trainer)["create_optimizer"] = functools.partial(_create_optimizer, trainer, table_lr)
     return trainer
@@ -85,6 +88,16 @@ class JoinedOptimizer(torch.optim.Optimizer):
     def __init__(self, parts: list[torch.optim.Optimizer]) -> None:
         self.parts = parts
         super().__init__(self._groups(), {})
+        self.defaults = parts[0].defaults  # only now, or they would be written into the other parts' groups
+        self._share()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"parts": self.parts}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not any(param_group is group for group in self._groups()):
+            self.parts[0].add_param_group(param_group)
+        self._share()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = self.parts[0].step(closure)
@@ -100,7 +113,11 @@ class JoinedOptimizer(torch.optim.Optimizer):
             raise ValueError("state_dict must come from a trainer that was prepared alike, with sparse tables")
         for part, saved in zip(self.parts, state_dict["parts"], strict=True):
             part.load_state_dict(saved)
-        self.param_groups = self._groups()  # loading replaces them
+        self._share()  # loading replaces the groups and the state
+
+    def _share(self) -> None:
+        self.param_groups = self._groups()
+        self.state = cast(Any, ChainMap(*(part.state for part in self.parts)))
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for part in self.parts for group in part.param_groups]

@@ -66,6 +66,25 @@ def test_resuming_ends_where_the_whole_run_does(tmp_path, kind):
         assert torch.equal(from_pretrained(tmp_path / "checkpoint-4")(IDS).logits, whole.eval()(IDS).logits)
 
 
+def test_the_joined_optimizer_is_a_whole_optimizer(tmp_path):
+    model = trained_model(sparse=True)
+    trainer = prepare_trainer(trainer_for(model, tmp_path, save_strategy="no", lr_scheduler_type="polynomial"))
+    assert logged(trainer, "learning_rate") == pytest.approx([0.01, 0.0075, 0.005, 0.0025], rel=1e-4)
+    optimizer = trainer.optimizer.optimizer
+    assert set(optimizer.state) == set(model.parameters())
+
+    twin, copied = copy.deepcopy((model, optimizer))
+    for each, its in ((model, optimizer), (twin, copied)):
+        each.extra = torch.nn.Parameter(torch.ones(()))
+        its.add_param_group({"params": [each.extra]})
+        for group in its.param_groups:
+            group["lr"] = 0.01
+        (each(IDS, labels=IDS).loss + each.extra).backward()
+        its.step()
+    assert model.extra < 1
+    torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_prepare_trainer_refuses(tmp_path):
     with pytest.raises(TypeError, match="trainer must be"):
         prepare_trainer(trained_model())
