@@ -112,11 +112,14 @@ def peak_memory(case: Case, device: torch.device) -> int:
 
 def in_new_process(environment: dict[str, str], function: Callable[..., Result], *arguments: Any) -> Result:
     """For settings that are read at import, and for start-up times. `function` is defined at a module's top level."""
-    context = multiprocessing.get_context("spawn")
-    with mock.patch.dict(os.environ, environment), concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+    with mock.patch.dict(os.environ, environment), new_process() as pool:
         result, measured = pool.submit(_with_timings, function, *arguments).result()
     timings.extend(measured)
     return result
+
+
+def new_process() -> concurrent.futures.Executor:
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def _with_timings(function: Callable[..., Result], *arguments: Any) -> tuple[Result, list[dict[str, Timing]]]:

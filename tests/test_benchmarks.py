@@ -1,28 +1,54 @@
 """The benchmarks run, and their peer computes the same thing. Nothing here looks at a time."""
 
+import importlib
 import json
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from benchmarks import chart, harness, replay, report
-from benchmarks.__main__ import SUITES
+from benchmarks.__main__ import ON_A_GPU, SUITES, main
 from benchmarks.workload import PlainGate, Shape
-from tests import problems, processes
+from tests import problems
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Whose kernels are loaded already, and with no compiler."""
+    monkeypatch.setattr(harness, "new_process", lambda: ThreadPoolExecutor(1))
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suites", [SUITES[:7], SUITES[7:10], SUITES[10:]], ids=lambda suites: suites[0])
-def test_every_suite_runs_and_the_chart_is_drawn(tmp_path, suites):
-    output = processes.run("-m", "benchmarks", *suites, "--quick", "--json", tmp_path / "results.json")
+@pytest.mark.parametrize("suite", SUITES)
+def test_a_suite_gives_a_figure_for_each_of_its_goals(in_this_process, suite):
+    tables = importlib.import_module(f"benchmarks.{suite}").run(harness.Options(torch.device("cpu"), True, 0.0))
+    assert tables
+    for table in tables:
+        assert table.title in report.markdown(table)
+        for goal in table.goals:
+            figures = [row[goal.column] for row in table.rows if goal.column in row]
+            assert figures or suite in ON_A_GPU, goal  # whose peers need one
+            assert all(map(math.isfinite, figures)), goal
+
+
+@pytest.mark.slow
+def test_the_command_writes_what_the_chart_reads(in_this_process, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("sys.argv", ["benchmarks", "gate", "--quick", "--json", str(tmp_path / "results.json")])
+    main()
     results = json.loads((tmp_path / "results.json").read_bytes())
-    assert tuple(results["suites"]) == suites
     assert results["machine"]["torch"].startswith(torch.__version__.split("+")[0])
-    for table in (table for suite in results["suites"].values() for table in suite["tables"]):
-        assert table["rows"]
-        assert table["title"] in output
-    if "gate" in suites:
-        assert len(chart.draw(results).axes[0].patches) == 2
+    assert results["suites"]["gate"]["tables"][0]["title"] in capsys.readouterr().out
+    assert len(chart.draw(results).axes[0].patches) == 2
+
+
+@pytest.mark.slow
+def test_a_new_process_gets_its_environment():
+    assert harness.in_new_process({"A_SETTING": "on"}, os.getenv, "A_SETTING") == "on"
+    assert "A_SETTING" not in os.environ
 
 
 def test_the_peer_is_the_same_formula():
