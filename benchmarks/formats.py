@@ -19,10 +19,12 @@ from benchmarks.tables import process_bytes
 from engram import Engram, EngramConfig
 from engram.checkpoint import export_layer, open_layer
 from engram.functional.lookup import on_huge_pages
+from engram.kernels.lookup.formats import FORMATS
 from engram.offload import map_table, pages, quantize_table
 from examples import train_transformer as demo
 
-STORED = "bf16", "fp8", "scalar_fp8", "nvfp4"
+STORED = "bf16", *FORMATS
+IN_FILES = "bf16", "fp8", "scalar_fp8", "nvfp4"
 KEY = "ple_embedding.ngram_embedding.weight"
 
 
@@ -30,20 +32,21 @@ def run(options: Options) -> list[Table]:
     tokens, rows_per_head = (4, 10) if options.quick else (4096, 200_000)
     # Qwen's rows, in a narrow layer.
     config = EngramConfig.qwen(hidden_size=32, hc_mult=1, head_dim=160, rows_per_head=rows_per_head)
+    resident = [lookups(dataclasses.replace(config, head_dim=width), tokens, options) for width in (160, 256)]
     # The temporary folder may be in memory, where no file is ever cold.
     with tempfile.TemporaryDirectory(dir=None if options.quick else ".") as name:
         folder = Path(name)
         layers = layers_by_format(config, options.device)
-        resident = lookups(layers, tokens, options)
-        for stored, layer in layers.items():
-            save_file(export_layer(layer, "qwen", shards=128), folder / stored)
+        for stored in IN_FILES:
+            save_file(export_layer(layers[stored], "qwen", shards=128), folder / stored)
         layers.clear()
-        files = [from_a_file(config, folder / stored, min(tokens, 512), options) for stored in STORED]
+        files = [from_a_file(config, folder / stored, min(tokens, 512), options) for stored in IN_FILES]
         opening = [
-            opening_qwen(folder / f"qwen-{stored}", stored, options) for stored in STORED[:: 4 if options.quick else 1]
+            opening_qwen(folder / f"qwen-{stored}", stored, options)
+            for stored in IN_FILES[:: 4 if options.quick else 1]
         ]
     return [
-        Table(f"Hash and lookup of {tokens:,} tokens × 16 rows of 160", resident, [Goal("time / bf16's", most=1)]),
+        *resident,
         Table(f"Reading {min(tokens, 512)} tokens from a file, on the CPU", files, [Goal("cold: gain", least=5)]),
         Table(
             "Opening Qwen's layer from sparse files", opening, [Goal("opening, s", most=2), Goal("peak, GB", most=1)]
@@ -58,28 +61,39 @@ def layers_by_format(config: EngramConfig, device: torch.device) -> dict[str, En
     runs = shared.view(-1, config.rows_multiple, config.head_dim)
     runs.copy_(torch.randn(runs.shape[1:]))  # drawing every row would take a minute
     return {"bf16": layer} | {
-        stored: quantize_table(copy.deepcopy(layer, {id(shared): shared}), stored) for stored in STORED[1:]
+        stored: quantize_table(copy.deepcopy(layer, {id(shared): shared}), stored) for stored in IN_FILES[1:]
     }
 
 
-def lookups(layers: dict[str, Engram], tokens: int, options: Options) -> list[dict[str, Any]]:
-    def case(layer: Engram) -> Case:
+def lookups(config: EngramConfig, tokens: int, options: Options) -> Table:
+    """All tables lie in the same memory: in a virtual machine, where one lies can change its time by a third."""
+    layer = Engram(config, 1, device="meta", dtype=torch.bfloat16).requires_grad_(False).to_empty(device=options.device)
+    weight, rows = on_huge_pages(layer.table.weight), layer.table.num_embeddings
+    runs = weight.view(torch.uint8).view(rows // config.rows_multiple, -1)
+    runs.copy_(torch.randint(127, runs.shape[1:]))  # no NaN in any format
+    scales = on_huge_pages(runs.new_empty(weight.numel() // 16)).fill_(60)
+
+    def case(name: str) -> Case:
+        table = layer.table
+        if name in FORMATS:
+            table = quantize_table(Engram(config, 1, device="meta", dtype=torch.bfloat16), name).table
+            for part, like in table.named_buffers():
+                memory = runs.view(-1) if part == "codes" else scales
+                setattr(table, part, memory[: like.nbytes].view(like.dtype).view(like.shape))
+
         def look_up() -> object:
-            ids = torch.randint(layer.config.vocab_size, (1, tokens), device=options.device)
-            return layer.hasher.look_up(ids, None, None, None, layer.table.stored(options.device))
+            ids = torch.randint(config.vocab_size, (1, tokens), device=options.device)
+            return layer.hasher.look_up(ids, None, None, None, table.stored(options.device))
 
         return look_up
 
-    times = compare({stored: case(layer) for stored, layer in layers.items()}, options)
-    return [
-        {
-            "format": stored,
-            "table, MB": sum(each.nbytes for each in layer.table.state_dict().values()) / 1e6,
-            "ms": times[stored].median * 1e3,
-            "time / bf16's": times[stored].median / times["bf16"].median,
-        }
-        for stored, layer in layers.items()
+    times = compare({name: case(name) for name in (IN_FILES[:2] if options.quick else STORED)}, options)
+    found: list[dict[str, Any]] = [
+        {"format": name, "ms": each.median * 1e3, "time / bf16's": each.median / times["bf16"].median}
+        for name, each in times.items()
     ]
+    title = f"Hash and lookup of {tokens:,} tokens × 16 rows of {config.head_dim}"
+    return Table(title, found, [Goal("time / bf16's", most=1.15)])
 
 
 def from_a_file(config: EngramConfig, path: Path, tokens: int, options: Options) -> dict[str, Any]:
@@ -149,7 +163,7 @@ def demo_losses(steps: int) -> list[dict[str, Any]]:
     trained = demo.Transformer(demo.MEMORY)
     demo.train(trained, [demo.adamw(trained)], training_text, steps, "the demo")
     rows = []
-    for stored in "fp32", *STORED:
+    for stored in "fp32", "bf16", *(name for name, kind in FORMATS.items() if kind.holds(demo.MEMORY.head_dim)):
         model = copy.deepcopy(trained)
         if stored == "bf16":
             model.memory.table.bfloat16()

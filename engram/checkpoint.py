@@ -14,7 +14,7 @@ from engram import validation
 from engram.distributed import ShardedTable, local_rows
 from engram.functional.decoding import decode_rows
 from engram.functional.lookup import on_huge_pages
-from engram.kernels.lookup.formats import BLOCK_FP8, Encoded
+from engram.kernels.lookup.formats import E4M3, E8M0, FORMATS, Encoded
 from engram.modules.layer import Engram
 from engram.modules.saved_hash import are_odd
 from engram.modules.table import Table
@@ -27,10 +27,9 @@ __all__ = ["export_layer", "load_layer", "open_layer"]
 
 _PLACES = "resident", "host", "disk"
 _MOST_SHARDS = 1 << 20
+_TILE = FORMATS["fp8"].block
 # What may stand before `layers.N` in a released model. Its draft model's layers are under `mtp`.
 _DECODER = r"((model|language_model)\.)*"
-# vLLM passes over these in Qwen's files.
-_UNUSED = re.compile(r"(.*\.)?(hashstats_\w*|token_lookup)")
 
 # Each function maps a layout's keys to views of a layer's `state_dict`. Export reads the views and load writes them.
 _Tensors = dict[str, Tensor]
@@ -119,24 +118,26 @@ def load_layer(layer: Engram, tensors: Mapping[str, Tensor], layout: str) -> Non
     if any(tensor.is_meta for tensor in layer.state_dict().values()):
         raise ValueError("layer is on meta, which can't hold values. Call layer.to_empty(device=...) first.")
     table_key, tiled = _LAYOUTS[layout].table, _LAYOUTS[layout].tiled
-    saved, problems, others = None, [], dict(tensors)
+    saved, problems = None, []
+    others = {key: each for key, each in tensors.items() if not pieces.is_unused(key)}
     if table is not None:
         try:
             saved = _find_table(layer, tensors, table_key)
         except ValueError as error:
-            problems.append(str(error))
-        others = {key: each for key, each in others.items() if not _is_of_table(key, table_key, saved)}
-    if getattr(tensors.get(f"{tiled}.weight"), "dtype", None) is not BLOCK_FP8.code_dtype:
-        tiled = None
-    if problems := problems + _find_problems(views, others, tiled):
+            problems.append(str(error).replace("\n", "\n  "))
+        others = {key: each for key, each in others.items() if not pieces.is_of_table(key, table_key)}
+    scale = None
+    if tiled and getattr(others.get(f"{tiled}.weight"), "dtype", None) is E4M3:
+        scale = next((key for name in pieces.SCALE_NAMES if (key := f"{tiled}.{name}") in others), f"{tiled}.scale")
+    if problems := problems + _find_problems(views, others, tiled, scale):
         raise ValueError(f"the tensors don't fit this layer in the {layout!r} layout:\n  " + "\n  ".join(problems))
     _warn_of_another_hash(layer, layout)
 
     if saved is not None and table is not None:
         _write_table(table, saved)
     for key, view in views.items():
-        if key == f"{tiled}.weight":
-            _decode_tiles_into(view, tensors[key], tensors[f"{tiled}.scale"])
+        if scale and key == f"{tiled}.weight":
+            _decode_tiles_into(view, tensors[key], tensors[scale])
         else:
             view.copy_(tensors[key])
     # A load is what makes a frozen gate refresh its fused weight.
@@ -176,9 +177,9 @@ def open_layer(
         )
     tensors = files.SavedTensors.of_model(folder, locate)
     prefix = _find_prefix(tensors, f"layers.{layer_id}.{model.module}.", folder)
-    own = {key.removeprefix(prefix): key for key in tensors if key.startswith(prefix) and not _UNUSED.fullmatch(key)}
+    own = {key.removeprefix(prefix): key for key in tensors if key.startswith(prefix) and not pieces.is_unused(key)}
     table_key = _LAYOUTS[model.layout].table
-    others = {name: tensors[key].read() for name, key in own.items() if not _is_of_table(name, table_key, None)}
+    others = {name: tensors[key].read() for name, key in own.items() if not pieces.is_of_table(name, table_key)}
 
     dtype = dtype or _saved_dtype(others)
     layer = Engram(model.config, layer_id, token_map=model.token_map, device="meta", dtype=dtype)
@@ -193,8 +194,6 @@ def open_layer(
     load_layer(layer, others, model.layout)
 
     saved = pieces.find_table(tensors, prefix + table_key, rows, width)
-    if stray := [key for name, key in own.items() if name not in others and key not in saved.keys]:
-        raise ValueError(f"{stray[0]} in {folder} is not expected, so the table is in a format that is not known here")
     if table == "disk":
         layer.table = MappedTable(tensors.path, prefix + table_key, rows, width, dtype)
     else:
@@ -218,7 +217,7 @@ def _saved_dtype(tensors: _Tensors) -> torch.dtype:
 
 def _read_table(saved: pieces.SavedTable, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Table:
     if saved.format is None:
-        weight = on_huge_pages(torch.empty(rows, width, dtype=saved.values.dtype, device=device))
+        weight = on_huge_pages(torch.empty(rows, width, dtype=saved.dtypes[0], device=device))
         saved.decode_into(weight)
         return Table(rows, width, _weight=weight)
     table = QuantizedTable(saved.format, rows, width, dtype, device)
@@ -230,29 +229,23 @@ def _own_table(layer: Engram) -> Tensor | Encoded | None:
     return layer.table.encoded if isinstance(layer.table, QuantizedTable) else layer.state_dict().get("table.weight")
 
 
-def _is_of_table(key: Any, table_key: str, saved: pieces.SavedTable | None) -> bool:
-    """Until the table has been found, any key beside its own may be."""
-    return str(key).startswith(table_key.removesuffix("weight")) if saved is None else key in saved.keys
-
-
 def _find_table(layer: Engram, tensors: Mapping[str, Tensor], key: str) -> pieces.SavedTable:
     table = layer.table
-    saved = pieces.find_table(tensors, key, table.num_embeddings, table.embedding_dim)
-    given = f"{saved.values.dtype}" if saved.format is None else saved.format.name
-    if isinstance(table, QuantizedTable) and given != table.format:
-        raise ValueError(f"{key} must be in {table.format} like the layer's table, but is in {given}")
-    for name in saved.keys:
-        if isinstance(each := tensors[name], DTensor):
+    for name, each in tensors.items():
+        if isinstance(each, DTensor) and pieces.is_of_table(name, key):
             has_same_mesh = isinstance(table.weight, DTensor) and table.weight.device_mesh == each.device_mesh
-            if saved.keys != [key] or not has_same_mesh:
+            if name != key or not _is_plain_float(each.dtype) or not has_same_mesh:
                 raise ValueError(f"{name} is a DTensor, which fits only a table that is sharded over the same mesh")
+    saved = pieces.find_table(tensors, key, table.num_embeddings, table.embedding_dim)
+    if isinstance(table, QuantizedTable) and saved.name != table.format:
+        raise ValueError(f"{key} must be in {table.format} like the layer's table, but is in {saved.name}")
     return saved
 
 
 def _write_table(table: Tensor | Encoded, saved: pieces.SavedTable) -> None:
     if isinstance(table, Encoded):
         saved.copy_into(table)
-    elif isinstance(whole := saved.values.pieces[saved.keys[0]], DTensor):
+    elif isinstance(whole := next(iter(saved.matrices[0].pieces.values())), DTensor):
         table.copy_(whole)
     else:
         saved.decode_into(*local_rows(table))
@@ -300,13 +293,14 @@ def _warn_of_another_hash(layer: Engram, name: str) -> None:
         )
 
 
-def _find_problems(views: _Tensors, tensors: Mapping[str, Tensor], tiled: str | None) -> list[str]:
+def _find_problems(views: _Tensors, tensors: Mapping[str, Tensor], tiled: str | None, scale: str | None) -> list[str]:
+    """`scale` is the key of the tiled module's scales, if its weight needs them."""
     expected = dict(views)
-    if tiled is not None:
-        shape = views[f"{tiled}.weight"].shape
-        tiles = [-(-size // BLOCK_FP8.block) for size in shape]
-        expected[f"{tiled}.weight"] = torch.empty(shape, dtype=BLOCK_FP8.code_dtype, device="meta")
-        expected[f"{tiled}.scale"] = torch.empty(tiles, dtype=BLOCK_FP8.scale_dtype, device="meta")
+    if scale is not None:
+        shape, is_bytes = views[f"{tiled}.weight"].shape, getattr(tensors.get(scale), "dtype", None) is torch.uint8
+        tiles = [-(-size // _TILE) for size in shape]
+        expected[f"{tiled}.weight"] = torch.empty(shape, dtype=E4M3, device="meta")
+        expected[scale] = torch.empty(tiles, dtype=torch.uint8 if is_bytes else E8M0, device="meta")
 
     problems = [f"{key} is missing" for key in expected if key not in tensors]
     problems += [f"{key} is not expected" for key in tensors if key not in expected]
@@ -339,7 +333,7 @@ def _is_plain_float(dtype: torch.dtype) -> bool:
 
 
 def _decode_tiles_into(target: Tensor, values: Tensor, scales: Tensor) -> None:
-    by_row = scales.view(torch.uint8).to(target.device).repeat_interleave(BLOCK_FP8.block, dim=0)
+    by_row = scales.view(torch.uint8).to(target.device).repeat_interleave(_TILE, dim=0)
     for run in pieces.slices(*target.shape):
         target[run] = decode_rows(
             Encoded(values[run].view(torch.uint8).to(target.device), by_row[run], None), target.dtype

@@ -15,6 +15,7 @@ from engram.kernels.backends.cpu.backend import BACKEND, CpuBackend
 from engram.kernels.backends.cuda.nvcc import Nvcc
 from engram.kernels.declaration import Sizes
 from engram.kernels.fetch.contract import FetchSpec
+from engram.kernels.lookup.formats import FORMATS
 from engram.kernels.weights.contract import GradWeightReduceSpec
 from engram.offload import quantize_table
 from engram.optim import RowAdam, Sinkhorn, clip_grad_norm_
@@ -86,7 +87,7 @@ def test_a_build_lists_all_that_the_modules_ask_for(spy):
         fused = problem.module().freeze().weight_fused
         engram_gate_fwd(problem.x, problem.kv, fused, 1e-6, 1e-6, residual=residual)
         use_everything(Engram(config, 1, residual=residual))
-    for name in "fp8", "scalar_fp8", "nvfp4":
+    for name in FORMATS:
         layer = quantize_table(Engram(config, 1), name)
         layer(HIDDEN, IDS)
         layer.table(layer.hash(IDS))

@@ -12,7 +12,7 @@ from engram.kernels.lookup.formats import Encoded, format_of
 
 def decode_rows(stored: Encoded, dtype: torch.dtype) -> Tensor:
     """`[rows, width]`, in `dtype` or in one that loses nothing to it."""
-    kind = format_of(stored.scales, stored.factor)
+    kind = format_of(*stored)
     assert kind is not None
     if routing.choose(*stored) is Route.EAGER:
         return launch.decode(find, stored, dtype)

@@ -112,14 +112,13 @@ def _check_table(table: Tensor, scales: Tensor | None, factor: Tensor | None, de
     validation.check_tensor("table.weight", table, device)
     if table.ndim != 2 or table.numel() == 0:
         raise ValueError(f"table.weight must have the shape [rows, head_dim], but got {list(table.shape)}")
-    if (kind := format_of(scales, factor)) is None:
+    if (kind := format_of(table, scales, factor)) is None:
         validation.check_float_dtype("table.weight", table.dtype)
         return
     width = table.shape[1] * kind.values_per_byte
     kind.check_width(width)
     parts = {"codes": table, "scales": scales, "factor": factor}
-    for name, shape in kind.shapes(table.shape[0], width).items():
-        dtype = torch.float32 if name == "factor" else torch.uint8
+    for name, (dtype, shape) in kind.parts(table.shape[0], width).items():
         validation.check_exactly(f"table.{name}", parts[name], table.device, dtype, shape)
 
 

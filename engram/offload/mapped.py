@@ -13,7 +13,7 @@ from engram.offload.files import INDEX, SavedTensors, locator_for
 from engram.offload.pages import MappedRows, RowReader
 from engram.offload.pieces import SavedTable, find_table
 from engram.offload.prefetch import OffloadedTable
-from engram.offload.quantized import decode_parts, destination
+from engram.offload.quantized import destination
 
 
 def map_table(layer: Engram, path: str | os.PathLike[str], key: str) -> Engram:
@@ -46,23 +46,19 @@ class MappedTable(OffloadedTable):
 
     def read(self, rows: Tensor) -> list[Tensor]:
         parts = [torch.from_numpy(each) for each in self._reader.read(rows.long().numpy())]
-        if self._saved.format is None:
-            # An empty array has strides that `view` refuses.
-            values = parts[0] if len(rows) else parts[0].new_empty(parts[0].shape)
-            return [values.view(self._saved.values.dtype)]
-        return parts if self._saved.factor is None else [*parts, self._saved.factor]
+        # An empty array has strides that `view` refuses.
+        parts = parts if len(rows) else [each.new_empty(each.shape) for each in parts]
+        return [each.view(dtype) for each, dtype in zip(parts, self._saved.dtypes, strict=True)]
 
     def decode(self, stored: list[Tensor]) -> Tensor:
-        return stored[0] if self._saved.format is None else decode_parts(self._saved.format, stored, self.dtype)
+        return self._saved.decode(stored, self.dtype)
 
     def extra_repr(self) -> str:
-        stored = self._saved.values.dtype if self._saved.format is None else self._saved.format.name
-        return f"{self.num_embeddings}, {self.embedding_dim}, {stored} in {self.path}"
+        return f"{self.num_embeddings}, {self.embedding_dim}, {self._saved.name} in {self.path}"
 
     def _open(self) -> None:
         self._saved = _find(self.path, self.key, self.num_embeddings, self.embedding_dim)
-        matrices = [each for each in (self._saved.values, self._saved.scales) if each is not None]
-        self._reader = RowReader([MappedRows(list(each.pieces.values())) for each in matrices])
+        self._reader = RowReader([MappedRows(list(each.pieces.values())) for each in self._saved.matrices])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MappedTable":
         self.dtype = destination(fn, self.dtype, torch.device("cpu")).dtype

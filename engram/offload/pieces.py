@@ -1,16 +1,23 @@
 """A table as checkpoints hold it: `name.weight`, whole or cut by row into `name.shard_N.weight`, with its scales."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from engram.functional.decoding import decode_rows
-from engram.kernels.lookup.formats import BLOCK_FP8, NVFP4, SCALAR_FP8, Encoded, Format, format_of
+from engram.kernels.lookup.formats import E2M1, E8M0, FORMATS, ROW, Encoded, Format, format_of
 from engram.offload.files import FileTensor
 
+# DeepSeek's, the quantising tools' and the engines' own. All of them multiply.
+SCALE_NAMES = "scale", "weight_scale", "weight_scale_inv"
+_FACTOR_NAME = "weight_scale_2"
+_SHARD = re.compile(r"(?<![^.])shard_(0|[1-9][0-9]*)\.(?=[^.]+$)")
+# vLLM passes over these in Qwen's files.
+_UNUSED = re.compile(r"(.*\.)?(hashstats_\w*|token_lookup)")
 _PLAIN_DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
 _VALUES_PER_SLICE = 1 << 22
 
@@ -23,83 +30,133 @@ def slices(rows: int, width: int) -> Iterator[slice]:
 
 class Matrix(NamedTuple):
     pieces: dict[str, Any]  # tensors or `FileTensor`s, by key, in order
+    dtype: Any
+    shape: tuple[int, ...]
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return next(iter(self.pieces.values())).dtype
-
-    def read(self, first: int, end: int) -> Tensor:
-        """Types of one byte come as plain bytes."""
+    def read(self, first: int, end: int, dtype: torch.dtype) -> Tensor:
+        """The bits of those rows as `dtype`, with two axes."""
         runs = []
         for piece in self.pieces.values():
             start, stop = max(first, 0), min(end, piece.shape[0])
             if start < stop:
                 run = piece.read(start, stop) if isinstance(piece, FileTensor) else piece[start:stop]
-                runs.append(run.view(torch.uint8) if run.itemsize == 1 else run)
+                runs.append(run.view(dtype).reshape(stop - start, -1))
             first, end = first - piece.shape[0], end - piece.shape[0]
         return runs[0] if len(runs) == 1 else torch.cat([run.to(runs[0].device) for run in runs])
 
 
 class SavedTable(NamedTuple):
-    values: Matrix
-    scales: Matrix | None
+    format: Format | None
+    matrices: list[Matrix]  # the values, then any scales
     factor: Tensor | None  # fp32 [1], on the CPU
-    keys: list[str]
 
     @property
-    def format(self) -> Format | None:
-        return format_of(self.scales, self.factor)
+    def dtypes(self) -> list[torch.dtype]:
+        """In which the matrices are held."""
+        return [self.matrices[0].dtype] if self.format is None else list(self.format.dtypes[: len(self.matrices)])
+
+    @property
+    def name(self) -> str:
+        return str(self.dtypes[0]) if self.format is None else self.format.name
+
+    def decode(self, runs: list[Tensor], dtype: torch.dtype) -> Tensor:
+        """The values of the same rows of each matrix."""
+        if self.format is None:
+            return runs[0]
+        factor = None if self.factor is None else self.factor.to(runs[0].device)
+        return decode_rows(Encoded(runs[0], runs[1] if self.format.block else None, factor), dtype)
 
     def decode_into(self, target: Tensor, first: int = 0) -> None:
         """Fill `target` with the values of the rows from `first` on."""
         for run in slices(*target.shape):
-            values = self.values.read(first + run.start, first + run.stop)
-            if self.format is not None:
-                scales = self.scales and self.scales.read(first + run.start, first + run.stop)
-                parts = (None if each is None else each.to(target.device) for each in (values, scales, self.factor))
-                values = decode_rows(Encoded._make(parts), target.dtype)
-            target[run] = values
+            runs = self._read(first + run.start, first + run.stop)
+            target[run] = self.decode([each.to(target.device) for each in runs], target.dtype)
 
     def copy_into(self, target: Encoded) -> None:
         """`target` has this table's format."""
-        for matrix, tensor in (self.values, target.codes), (self.scales, target.scales):
-            if matrix is not None and tensor is not None:
-                for run in slices(*tensor.shape):
-                    tensor[run] = matrix.read(run.start, run.stop)
+        for run in slices(*target.codes.shape):
+            for part, rows in zip(target, self._read(run.start, run.stop), strict=False):
+                cast(Tensor, part)[run] = rows
         if self.factor is not None and target.factor is not None:
             target.factor.copy_(self.factor)
 
+    def _read(self, first: int, end: int) -> list[Tensor]:
+        return [matrix.read(first, end, dtype) for matrix, dtype in zip(self.matrices, self.dtypes, strict=True)]
+
+
+def is_of_table(name: Any, key: str) -> bool:
+    """Whether tensor `name` belongs to the module whose weight is `key`, or to a table of no module."""
+    stem = key.removesuffix("weight")
+    return name == key or (stem.endswith(".") and str(name).startswith(stem))
+
 
 def find_table(tensors: Mapping[str, Any], key: str, rows: int, width: int) -> SavedTable:
-    """Find the table under `key`, tell its format, and check all of it. A `ValueError` names what doesn't fit."""
+    """Find the table under `key`, and tell its format from all that lies beside it. A `ValueError` lists a misfit."""
     stem, values = key.removesuffix("weight"), _find_matrix(tensors, key)
-    if values.dtype in _PLAIN_DTYPES:
-        _check_matrix(key, values, values.dtype, (rows, width))
-        return SavedTable(values, None, None, list(values.pieces))
-    kind: Format
-    if values.dtype is NVFP4.code_dtype:
-        kind = NVFP4
-    elif values.dtype is BLOCK_FP8.code_dtype:
-        has_factor = f"{stem}{SCALAR_FP8.factor_name}" in tensors and f"{stem}{BLOCK_FP8.scale_name}" not in tensors
-        kind = SCALAR_FP8 if has_factor else BLOCK_FP8
-    else:
-        raise ValueError(f"{key} must be floats of 16 bits or more, E4M3, or NVFP4 in uint8, but got {values.dtype}")
+    if key not in values.pieces and values.shape[0] != rows:
+        cause = f"a piece after {list(values.pieces)[-1]} is missing, or " if values.shape[0] < rows else ""
+        raise ValueError(
+            f"the shards of {key} must have {rows} rows together, but have {values.shape[0]}: {cause}the config is "
+            "another table's"
+        )
+    known = [stem + name for name in (*SCALE_NAMES, _FACTOR_NAME)]
+    names = {_SHARD.sub("", str(name)) for name in tensors if name not in values.pieces and not is_unused(name)}
+    beside = {name: _find_matrix(tensors, name) for name in sorted(names) if name in known or is_of_table(name, key)}
+    if not beside and values.dtype in _PLAIN_DTYPES and values.shape == (rows, width):
+        return SavedTable(None, [values], None)
 
-    kind.check_width(width)
-    shapes, scales, factor, keys = kind.shapes(rows, width), None, None, list(values.pieces)
-    _check_matrix(key, values, kind.code_dtype, shapes["codes"])
-    if kind.scale_name is not None:
-        try:
-            scales = _find_matrix(tensors, stem + kind.scale_name)
-        except ValueError as error:
-            other = f". E4M3 values need that, or one number in {stem}{SCALAR_FP8.factor_name}."
-            raise ValueError(f"{error}{other * (kind is BLOCK_FP8)}") from None
-        _check_matrix(stem + kind.scale_name, scales, kind.scale_dtype, shapes["scales"])
-        keys += scales.pieces
-    if kind.factor_name is not None:
-        factor = _read_factor(tensors, stem + kind.factor_name)
-        keys.append(stem + kind.factor_name)
-    return SavedTable(values, scales, factor, keys)
+    scales, factor = next((beside[name] for name in known[:-1] if name in beside), None), beside.get(known[-1])
+    if factor is None and scales is not None and math.prod(scales.shape) == 1:
+        scales, factor = None, scales
+    matrices = [values] if scales is None else [values, scales]
+    is_number = factor is None or (factor.dtype in _PLAIN_DTYPES and math.prod(factor.shape) == 1)
+    if is_number and len(beside) == len(matrices) - (factor is None):  # nothing is left over
+        for kind in FORMATS.values():
+            if kind.has_factor == (factor is not None) and _fits(kind, matrices, rows, width):
+                return SavedTable(kind, matrices, None if factor is None else _read_factor(factor))
+    raise ValueError(_describe_misfit(key, {key: values} | beside, rows, width))
+
+
+def _fits(kind: Format, matrices: list[Matrix], rows: int, width: int) -> bool:
+    wanted = _saved_matrices(kind, rows, width)
+    return len(matrices) == len(wanted) and all(
+        matrix.dtype in ((dtype, torch.uint8) if dtype is E8M0 else (dtype,))
+        and matrix.shape in ((shape, (rows,)) if kind.block == ROW and dtype is kind.scale else (shape,))
+        for matrix, (dtype, shape) in zip(matrices, wanted, strict=True)
+    )
+
+
+def _saved_matrices(kind: Format, rows: int, width: int) -> list[tuple[torch.dtype, tuple[int, ...]]]:
+    """The dtype and shape in a checkpoint of the codes and any scales. Empty if the format can't have this width."""
+    dtypes, parts = (
+        {"codes": torch.uint8 if kind.code is E2M1 else kind.code, "scales": kind.scale},
+        kind.parts(rows, width),
+    )
+    return [(dtype, parts[name][1]) for name, dtype in dtypes.items() if name in parts and kind.holds(width)]
+
+
+def _describe_misfit(key: str, found: dict[str, Matrix], rows: int, width: int) -> str:
+    def describe(dtype: Any, shape: tuple[int, ...]) -> str:
+        return f"{str(dtype).removeprefix('torch.')} {list(shape)}"
+
+    lines = [f"{key} must be a table of {rows} rows of {width} in a known format, with nothing else beside it. Found:"]
+    for name, matrix in found.items():
+        shards = "" if name in matrix.pieces else f", in {len(matrix.pieces)} shards"
+        lines.append(f"  {name}: {describe(matrix.dtype, matrix.shape)}{shards}")
+    lines += ["Known:", f"  floats of 16 bits or more {[rows, width]}"]
+    for kind in FORMATS.values():
+        if matrices := [describe(*each) for each in _saved_matrices(kind, rows, width)]:
+            parts = (f"{name} {each}" for name, each in zip(("weight", _scale_name(kind)), matrices, strict=False))
+            lines.append(f"  {kind.name}: {', '.join(parts)}{f', one float in {_factor_name(kind)}' * kind.has_factor}")
+    return "\n".join(lines)
+
+
+def _scale_name(kind: Format) -> str:
+    return "scale" if kind.scale is E8M0 else "weight_scale"
+
+
+def _factor_name(kind: Format) -> str:
+    return _FACTOR_NAME if kind.block else "weight_scale"
 
 
 def name_table(key: str, table: Tensor | Encoded, shards: int | None) -> dict[str, Tensor]:
@@ -107,12 +164,13 @@ def name_table(key: str, table: Tensor | Encoded, shards: int | None) -> dict[st
     stem, matrices, named = key.removesuffix("weight"), {}, {}
     if isinstance(table, Tensor):
         matrices["weight"] = table
-    elif kind := format_of(table.scales, table.factor):
-        matrices["weight"] = table.codes.view(kind.code_dtype)
+    elif kind := format_of(*table):
+        matrices["weight"] = table.codes if kind.code is E2M1 else table.codes.view(kind.code)
         if table.scales is not None:
-            matrices[f"{kind.scale_name}"] = table.scales.view(kind.scale_dtype)
+            scales = table.scales.view(kind.scale)
+            matrices[_scale_name(kind)] = scales.squeeze(1) if kind.block == ROW and shards is None else scales
         if table.factor is not None:
-            named[f"{stem}{kind.factor_name}"] = table.factor
+            named[stem + _factor_name(kind)] = table.factor
     for leaf, matrix in matrices.items():
         if shards is None:
             named[stem + leaf] = matrix
@@ -125,12 +183,18 @@ def name_table(key: str, table: Tensor | Encoded, shards: int | None) -> dict[st
 
 def _find_matrix(tensors: Mapping[str, Any], key: str) -> Matrix:
     stem, dot, leaf = key.rpartition(".")
-    pattern = re.compile(rf"{re.escape(stem + dot)}shard_(0|[1-9][0-9]*)\.{re.escape(leaf)}")
-    count = sum(1 for name in tensors if isinstance(name, str) and pattern.fullmatch(name))
+    count = sum(1 for name in tensors if name != key and _SHARD.sub("", str(name)) == key)
     if count and key in tensors:
         raise ValueError(f"{key} must be whole or in shards, but there are both")
     names = [f"{stem}{dot}shard_{n}.{leaf}" for n in range(count)] or [key]
-    return Matrix({name: _find_tensor(tensors, name) for name in names})
+    pieces = {name: _find_tensor(tensors, name) for name in names}
+    dtype, shape = pieces[names[0]].dtype, tuple(pieces[names[0]].shape)
+    for name, piece in pieces.items():
+        if piece.dtype != dtype or len(piece.shape) != len(shape) or piece.shape[1:] != shape[1:]:
+            raise ValueError(
+                f"{name} must be like {names[0]}, {dtype} {list(shape)}, but got {piece.dtype} {list(piece.shape)}"
+            )
+    return Matrix(pieces, dtype, (sum(math.prod(piece.shape[:1]) for piece in pieces.values()), *shape[1:]))
 
 
 def _find_tensor(tensors: Mapping[str, Any], key: str) -> Any:
@@ -143,6 +207,10 @@ def _find_tensor(tensors: Mapping[str, Any], key: str) -> Any:
     return tensor
 
 
+def is_unused(name: Any) -> bool:
+    return bool(_UNUSED.fullmatch(str(name)))
+
+
 def lacks_values(given: Any) -> str | None:
     if not isinstance(given, Tensor):
         return f"must be a tensor, but got {type(given).__name__}"
@@ -151,27 +219,8 @@ def lacks_values(given: Any) -> str | None:
     return None
 
 
-def _check_matrix(key: str, matrix: Matrix, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
-    for name, piece in matrix.pieces.items():
-        where = f"{name} in {piece.path}" if isinstance(piece, FileTensor) else name
-        if piece.dtype != dtype:
-            raise ValueError(f"{where} must be {dtype}, but got {piece.dtype}")
-        if piece.shape[1:] != shape[1:] or (name == key and piece.shape != shape):
-            expected = list(shape) if name == key else f"[rows, {shape[1]}]"
-            raise ValueError(f"{where} must have shape {expected} for this layer, but got {list(piece.shape)}")
-    if (rows := sum(piece.shape[0] for piece in matrix.pieces.values())) != shape[0]:
-        last = list(matrix.pieces)[-1]
-        cause = f"a piece after {last} is missing, or " if rows < shape[0] else ""
-        raise ValueError(
-            f"the shards of {key} must have {shape[0]} rows together, but have {rows}: {cause}the config is another "
-            "table's"
-        )
-
-
-def _read_factor(tensors: Mapping[str, Any], key: str) -> Tensor:
-    factor = _find_tensor(tensors, key)
-    if factor.dtype not in _PLAIN_DTYPES or any(size != 1 for size in factor.shape):
-        raise ValueError(f"{key} must be one float, but got shape {list(factor.shape)} of {factor.dtype}")
+def _read_factor(matrix: Matrix) -> Tensor:
+    key, factor = next(iter(matrix.pieces.items()))
     factor = (factor.read() if isinstance(factor, FileTensor) else factor.detach()).to("cpu", torch.float32).view(1)
     if not factor.isfinite():
         raise ValueError(f"{key} must be finite, but got {factor.item()}")

@@ -26,12 +26,11 @@ class QuantizedTable(Table):
         kind.check_width(width)
         super().__init__(rows, width, device="meta")
         self.register_parameter("weight", None)
-        self.format, self.dtype, shapes = kind.name, dtype, kind.shapes(rows, width)
+        self.format, self.dtype = kind.name, dtype
         for name in Encoded._fields:
             self.register_buffer(name, None)
-        for name, shape in shapes.items():
-            memory = torch.empty(shape, dtype=torch.float32 if name == "factor" else torch.uint8, device=device)
-            self.register_buffer(name, on_huge_pages(memory))
+        for name, (held, shape) in kind.parts(rows, width).items():
+            self.register_buffer(name, on_huge_pages(torch.empty(shape, dtype=held, device=device)))
 
     @property
     def encoded(self) -> Encoded:
@@ -81,8 +80,8 @@ class QuantizedTable(Table):
         for name, own in self.named_buffers():
             if isinstance(given := state_dict.get(prefix + name), Tensor) and given.dtype is not own.dtype:
                 raise ValueError(
-                    f"{prefix}{name} must be {own.dtype}, but got {given.dtype}. A quantised table can't be cast or "
-                    "averaged: do that before quantize_table."
+                    f"{prefix}{name} must be {own.dtype}, but got {given.dtype}. Either it is not in {self.format}, "
+                    "or it was cast or averaged: do that before quantize_table."
                 )
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
 
@@ -92,28 +91,24 @@ class QuantizedHostTable(PinnableTable, QuantizedTable):
         return [each for each in self.encoded if each is not None]
 
     def as_stored(self, parts: list[Tensor]) -> Stored:
-        scales, factor = None if self.scales is None else parts[1], None if self.factor is None else parts[-1]
-        return Stored(parts[0], scales, False, factor, self.dtype)
+        codes, scales, factor = self._encoded(parts)
+        return Stored(codes, scales, False, factor, self.dtype)
 
     def read(self, rows: Tensor) -> list[Tensor]:
         codes, scales, factor = select_rows(self.encoded, rows)
         return [each for each in (codes, scales, None if factor is None else factor.clone()) if each is not None]
 
     def decode(self, stored: list[Tensor]) -> Tensor:
-        return decode_parts(FORMATS[self.format], stored, self.dtype)
+        return decode_rows(self._encoded(stored), self.dtype)
 
     def still_holds(self, rows: Tensor, stored: list[Tensor]) -> bool:
         return all(map(torch.equal, self.read(rows), stored))
 
+    def _encoded(self, parts: list[Tensor]) -> Encoded:
+        return Encoded(parts[0], None if self.scales is None else parts[1], None if self.factor is None else parts[-1])
+
     def _device_for(self, wanted: torch.device) -> torch.device:
         return wanted if wanted.type == "meta" and self.codes.is_meta else torch.device("cpu")
-
-
-def decode_parts(kind: Format, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
-    """`parts` is an `Encoded` without what is absent."""
-    return decode_rows(
-        Encoded(parts[0], parts[1] if kind.block else None, parts[-1] if kind.factor_name else None), dtype
-    )
 
 
 def destination(fn: Callable[[Tensor], Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -15,10 +15,10 @@ from engram.offload.quantized import QuantizedTable
 
 @torch.no_grad()
 def quantize_table(layer: Engram, format: str) -> Engram:
-    """Store the table in `format`, "fp8", "scalar_fp8" or "nvfp4", where it is now, and return the layer.
+    """Store the table in `format`, where it is now, and return the layer.
 
-    The table is then frozen. A table on `meta` stays there: that makes the layer into which a quantised one's
-    `state_dict` loads.
+    The usual formats are "fp8", "scalar_fp8", "nvfp4", "mxfp4" and "int8". The table is then frozen. A table on `meta`
+    stays there: that makes the layer into which a quantised one's `state_dict` loads.
     """
     on_host = isinstance(getattr(layer, "table", None), HostTable)
     table = layer.table if on_host else resident_table(layer)
@@ -34,7 +34,7 @@ def quantize_table(layer: Engram, format: str) -> Engram:
 
 def quantize_as_saved(layer: Engram, tensors: Mapping[str, Any], prefix: str) -> Engram:
     """Give the table the format that it has in `tensors`, a `state_dict` with the layer under `prefix`."""
-    kind = format_of(tensors.get(f"{prefix}table.scales"), tensors.get(f"{prefix}table.factor"))
+    kind = format_of(*(tensors.get(f"{prefix}table.{name}") for name in Encoded._fields))
     return layer if kind is None else quantize_table(layer, kind.name)
 
 

@@ -139,13 +139,24 @@ def test_the_released_sizes_without_a_table(device):
 
 @with_a_program
 @pytest.mark.parametrize(
-    ("name", "width"), [("fp8", 5), ("fp8", 72), ("fp8", 256), ("scalar_fp8", 21), ("scalar_fp8", 160), ("nvfp4", 160)]
+    ("name", "width"),
+    [
+        ("fp8", 5),
+        ("fp8", 72),
+        ("fp8", 256),
+        ("scalar_fp8", 21),
+        ("scalar_fp8", 160),
+        ("nvfp4", 160),
+        ("mxfp4", 96),
+        ("int8", 21),
+        ("int8", 160),
+    ],
 )
 @pytest.mark.parametrize("offset", [0, 1])
 def test_quantized_rows_are_decoded(device, name, width, offset):
     layer, (_, ids, _) = empty_layer("deepseek_v41", head_dim=width), random_inputs(2, 9)
     stored = random_encoded(name, len(layer.table.weight), width)
-    codes = torch.empty(stored.codes.numel() + offset, dtype=torch.uint8, device=device)[offset:]
+    codes = torch.empty(stored.codes.numel() + offset, dtype=stored.codes.dtype, device=device)[offset:]
     found, _ = run(
         device, layer, ids, **quantized(stored._replace(codes=codes.view_as(stored.codes).copy_(stored.codes)))
     )
@@ -156,10 +167,10 @@ def test_quantized_rows_are_decoded(device, name, width, offset):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        *((name, torch.float32) for name in FORMATS),
-        ("scalar_fp8", torch.bfloat16),
+        *((name, torch.bfloat16) for name in FORMATS),
+        ("scalar_fp8", torch.float32),
         ("nvfp4", torch.float16),
-        ("nvfp4", torch.bfloat16),
+        ("nvfp4", torch.float32),
     ],
 )
 def test_every_code_at_every_scale(device, name, dtype):
@@ -219,7 +230,7 @@ def test_a_gpu_moves_each_row_once(use_backend):
 
 @with_a_program
 @pytest.mark.parametrize(
-    "spec", [LookupSpec(), *LookupSpec.quantized(torch.float32), *DecodeSpec.quantized(torch.float32)], ids=str
+    "spec", [LookupSpec(), *LookupSpec.quantized(torch.float32)[:5], *DecodeSpec.quantized(torch.bfloat16)], ids=str
 )
 def test_the_first_use_check_passes(device, spec):
     first_use.verify(spec, devices.backend_for(device.type).load(spec, device), device)

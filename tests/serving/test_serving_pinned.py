@@ -179,7 +179,7 @@ def test_a_shared_table_stays_locked_until_its_last_reader_has_gone(driver):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stored", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("stored", ["fp8", "nvfp4", "int8"])
 def test_a_quantised_table_is_read_in_its_own_format(driver, stored):
     resident = quantize_table(random_layer("deepseek_v41", head_dim=96).requires_grad_(False), stored)
     layer, (hidden, ids, _) = to_host(copy.deepcopy(resident)), random_inputs(2, 9)

@@ -176,6 +176,75 @@ def test_deepseek_v41(deepseek, place):
     assert open_layer(folder, 1, table=place).projection.weight.dtype is torch.bfloat16
 
 
+E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+# A format, and how an upload spells it: the dtype of its codes, and the name, dtype and axes of its scales.
+UPLOADS = [
+    ("mxfp4", torch.uint8, "scale", E8M0, 2),
+    ("mxfp4", torch.uint8, "weight_scale", torch.uint8, 2),
+    ("fp8", E4M3, "weight_scale", E8M0, 2),
+    ("fp8", E4M3, "weight_scale_inv", torch.uint8, 2),
+    ("block_int8", torch.int8, "scale", E8M0, 2),
+    ("int8", torch.int8, "weight_scale", torch.float32, 1),
+    ("row_fp8", E4M3, "weight_scale", torch.float32, 1),
+    ("int8_bf16", torch.int8, "weight_scale", torch.bfloat16, 2),
+    ("row_fp8_bf16", E4M3, "weight_scale", torch.bfloat16, 2),
+]
+
+
+@pytest.mark.parametrize(("name", "code_dtype", "scale_name", "scale_dtype", "axes"), UPLOADS, ids=str)
+@torch.no_grad()
+def test_an_upload_opens_in_each_place_and_round_trips(deepseek, name, code_dtype, scale_name, scale_dtype, axes):
+    (folder, source), (hidden, ids, _), prefix = deepseek, random_inputs(), "layers.3.engram."
+    stored, tensors = random_encoded(name, *source.table.weight.shape), read_tensors(folder)
+    source.table.weight.copy_(exact_values(stored))
+    table = {"weight": stored.codes.view(code_dtype), scale_name: stored.scales.view(scale_dtype).flatten(axes - 1)}
+    if scale_dtype is torch.bfloat16:
+        table = {f"shard_{n}.{key}": piece for key, each in table.items() for n, piece in enumerate(each.chunk(11))}
+    tensors = {key: each for key, each in tensors.items() if not key.startswith(f"{prefix}embed.")}
+    wkv_scale = tensors.pop(f"{prefix}wkv.scale")
+    tensors[f"{prefix}wkv.{scale_name}"] = wkv_scale.view(scale_dtype) if scale_dtype.itemsize == 1 else wkv_scale
+    write_tensors(folder, tensors | {f"{prefix}embed.{key}": each for key, each in table.items()})
+
+    for place in reversed(PLACES):
+        layer = open_layer(folder, 3, table=place, dtype=torch.float32)
+        layer.prefetch(ids)
+        assert name in repr(layer.table) and torch.equal(all_rows(layer).float(), source.table.weight)
+        assert torch.equal(layer(hidden, ids), source(hidden, ids))
+    torch.testing.assert_close(layer.table.encoded[:2], stored[:2], rtol=0, atol=0)
+    write_tensors(folder, {prefix + key: each for key, each in export_layer(layer, "deepseek_v41").items()})
+    torch.testing.assert_close(open_layer(folder, 3).state_dict(), layer.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"weight_scale": lambda scale, weight: scale},  # which of the two?
+        {"weight_scale": lambda scale, weight: torch.ones(1)},  # fp8, or scalar_fp8?
+        {"weight_scale_2": lambda scale, weight: torch.ones(1)},
+        {"weight_zero_point": lambda scale, weight: torch.zeros(len(scale), 1)},
+        {"weight.absmax": lambda scale, weight: torch.zeros(3)},
+        {"weight": lambda scale, weight: weight.bfloat16()},  # decoded already, or still to be scaled?
+        {"weight": lambda scale, weight: weight.view(torch.uint8)},
+        {"scale": lambda scale, weight: scale.float()},
+        {"scale": lambda scale, weight: scale[:, 0]},
+    ],
+)
+def test_what_fits_no_format_or_two_is_listed_on_every_route(deepseek, changes):
+    (folder, layer), prefix = deepseek, "layers.3.engram."
+    tensors, ((name, change),) = read_tensors(folder), changes.items()
+    new = tensors[f"{prefix}embed.{name}"] = change(tensors[f"{prefix}embed.scale"], tensors[f"{prefix}embed.weight"])
+    write_tensors(folder, tensors)
+    own = {key.removeprefix(prefix): each for key, each in tensors.items() if key.startswith(prefix)}
+    for route in (
+        lambda: open_layer(folder, 3),
+        lambda: load_layer(layer, own, "deepseek_v41"),
+        lambda: map_table(layer, folder, f"{prefix}embed.weight"),
+    ):
+        with pytest.raises(ValueError, match="known format") as caught:
+            route()
+        assert f"embed.{name}: {str(new.dtype).removeprefix('torch.')} {list(new.shape)}" in str(caught.value)
+
+
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [
@@ -229,17 +298,23 @@ PIECE, ONE_SHARD = f"{TABLE}shard_7.weight", (ROWS // SHARDS, HEAD_DIM)
 FAULTS = {
     r"no tensor .*shard_3\.weight": with_tensors({"shard_3.weight": None}),
     r"have 352: a piece after .*shard_10\.weight is missing": with_tensors({"shard_11.weight": None}),
-    r"shard_3\.weight in .* must be torch\.float32, but got I32": with_tensors(
+    r"shard_3\.weight must be like .*torch\.float32 .*but got I32": with_tensors(
         {"shard_3.weight": torch.ones(ONE_SHARD).int()}
     ),
-    r"shard_3\.weight in .* must have shape \[rows, 16\]": with_tensors({"shard_3.weight": torch.ones(32, 8)}),
+    r"shard_3\.weight must be like .* \[32, 16\], but got .* \[32, 8\]": with_tensors(
+        {"shard_3.weight": torch.ones(32, 8)}
+    ),
     "must be whole or in shards": with_tensors({"weight": torch.ones(ROWS, HEAD_DIM)}),
-    r"shard_0\.biases in .* is not expected": with_tensors({"shard_0.biases": torch.ones(1)}),
-    r"or one number in .*\.weight_scale": with_tensors({"weight_scale": None}, "scalar_fp8"),
-    "weight_scale must be one float": with_tensors({"weight_scale": torch.ones(2)}, "scalar_fp8"),
+    r"nothing else beside it. Found:\n.*\n.*\.biases: float32 \[1\], in 1 shards": with_tensors(
+        {"shard_0.biases": torch.ones(1)}
+    ),
+    r"scalar_fp8: weight float8_e4m3fn \[384, 16\], one float in weight_scale": with_tensors(
+        {"weight_scale": None}, "scalar_fp8"
+    ),
+    r"weight_scale: float32 \[2\]": with_tensors({"weight_scale": torch.ones(2)}, "scalar_fp8"),
     "weight_scale must be finite": with_tensors({"weight_scale": torch.tensor(torch.nan)}, "scalar_fp8"),
     r"no tensor .*shard_2\.weight_scale": with_tensors({"shard_2.weight_scale": None}, "nvfp4"),
-    "no tensor .*weight_scale_2": with_tensors({"weight_scale_2": None}, "nvfp4"),
+    "nvfp4: .*one float in weight_scale_2": with_tensors({"weight_scale_2": None}, "nvfp4"),
     r"safetensors is missing from .* should hold .*shard_": lambda folder: file_of(folder, PIECE).unlink(),
     r"safetensors is truncated": lambda f: file_of(f, PIECE).write_bytes(file_of(f, PIECE).read_bytes()[:-1]),
     r"index\.json is truncated": lambda folder: (folder / INDEX).write_text('{"weight_map": {'),

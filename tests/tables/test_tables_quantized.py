@@ -16,16 +16,17 @@ from tests.modules.fp8_tensors import E2M1, exact_values
 from tests.modules.small_layers import assert_near, empty_layer, gradients, random_inputs, random_layer, small_config
 
 every_format = pytest.mark.parametrize("name", FORMATS)
+usual_formats = pytest.mark.parametrize("name", ["fp8", "scalar_fp8", "nvfp4", "mxfp4", "int8"])
 E4M3 = torch.arange(127).byte().view(torch.float8_e4m3fn).double()
 
 
 def quantized(name, family="qwen", **options):
-    return quantize_table(random_layer(family, head_dim=48, **options), name)
+    return quantize_table(random_layer(family, head_dim=96, **options), name)
 
 
 def decoded_twin(layer, family="qwen"):
     """An ordinary layer with the same values."""
-    twin = random_layer(family, head_dim=48)
+    twin = random_layer(family, head_dim=96)
     twin.table.weight.data.copy_(exact_values(layer.table.encoded))
     return twin
 
@@ -34,40 +35,43 @@ def decoded_twin(layer, family="qwen"):
 @pytest.mark.parametrize("size", [1e-20, 1, 1e20])
 def test_each_value_is_rounded_to_the_nearest_on_a_tight_scale(name, size, monkeypatch):
     monkeypatch.setattr(pieces, "_VALUES_PER_SLICE", 1000)
-    layer = random_layer("qwen", head_dim=48)
+    layer = random_layer("qwen", head_dim=96)
     weight = layer.table.weight.data.mul_(torch.logspace(-1, 1, 256)[:, None] * size)
     weight[7], weight[9, :16] = 0, 0
     wanted = weight.double()
     stored = quantize_table(layer, name).table.encoded
 
-    one, steps = (0x22, E2M1[:8]) if name == "nvfp4" else (0x38, E4M3)
+    one, steps = (0x22, E2M1[:8]) if "fp4" in name else (1, torch.arange(128)) if "int8" in name else (0x38, E4M3)
     scale = exact_values(stored._replace(codes=torch.full_like(stored.codes, one)))
     least_error = (wanted.abs()[..., None] - scale[..., None] * steps).abs().amin(-1)
     assert ((exact_values(stored) - wanted).abs() <= least_error + 1e-6 * wanted.abs()).all()
-    blocks = [wanted.abs() / scale] if name == "scalar_fp8" else (wanted.abs() / scale).split(FORMATS[name].block, 1)
-    largest = torch.cat([each.amax(1) if len(blocks) > 1 else each.amax()[None] for each in blocks]).nan_to_num(0)
-    # A power of two wastes up to half of the range, and an E4M3 scale is off by up to a sixteenth.
-    low, high = (6 * 16 / 17, 6 * 17 / 16) if name == "nvfp4" else (224, 448)
+    block = {"scalar_fp8": wanted.numel(), "nvfp4": 16, "fp8": 32, "mxfp4": 32, "block_int8": 32}.get(name, 96)
+    largest = (wanted.abs() / scale).view(-1, block).amax(1).nan_to_num(0) / steps[-1]
+    # A power of two wastes up to half of the range. Any other scale is off by its rounding.
+    error = {"nvfp4": 1 / 16, "int8": 1e-6, "row_fp8": 1e-6, "int8_bf16": 1 / 256, "row_fp8_bf16": 1 / 256}.get(name)
+    low, high = (1 / (1 + error), 1 + error) if error else (0.5, 1)
     assert low <= largest[largest > 0].min() <= largest.max() <= high
 
 
 @every_format
 def test_a_table_of_zeros_stays_one(name):
-    layer = empty_layer("qwen", head_dim=16)
+    layer = empty_layer("qwen", head_dim=32)
     layer.table.weight.data.zero_()
     assert not exact_values(quantize_table(layer, name).table.encoded).any()
 
 
-@pytest.mark.parametrize(("name", "bits"), [("fp8", 8.25), ("scalar_fp8", 8), ("nvfp4", 4.5)])
+@pytest.mark.parametrize(
+    ("name", "bits"), [("fp8", 8.25), ("scalar_fp8", 8), ("nvfp4", 4.5), ("mxfp4", 4.25), ("int8", 8.125)]
+)
 def test_the_size(name, bits):
     layer = quantize_table(empty_layer("qwen", head_dim=256, device="meta"), name)
     assert sum(each.nbytes for each in layer.table.state_dict().values()) - bits * 256 * 256 / 8 in (0, 4)
 
 
-@every_format
+@usual_formats
 @pytest.mark.parametrize("how", ["resident", "hooked", "to host", "on host"])
 def test_the_rest_of_the_layer_learns_as_with_the_decoded_table(spy, name, how):
-    layer = quantize_table(to_host(random_layer("qwen", head_dim=48)), name) if how == "on host" else quantized(name)
+    layer = quantize_table(to_host(random_layer("qwen", head_dim=96)), name) if how == "on host" else quantized(name)
     twin, (hidden, ids, options) = decoded_twin(layer), random_inputs(masked=True, packed=True)
     if how == "hooked":
         layer.table.register_forward_hook(lambda *_: None)
@@ -115,7 +119,7 @@ def test_quantized_layers_share_their_graph():
             assert torch.equal(compiled(hidden, ids), layer(hidden, ids))
 
 
-@every_format
+@usual_formats
 @pytest.mark.parametrize("assign", [False, True])
 def test_the_state_dict_loads_into_a_layer_from_meta(name, assign, tmp_path):
     source, (hidden, ids, _) = quantized(name), random_inputs()
@@ -126,12 +130,12 @@ def test_the_state_dict_loads_into_a_layer_from_meta(name, assign, tmp_path):
     )
     assert torch.equal(layer(hidden, ids), source(hidden, ids))
     with pytest.raises(RuntimeError, match=r"Missing key.*table\.weight"):
-        empty_layer("qwen", head_dim=48).load_state_dict(source.state_dict())
-    with pytest.raises(ValueError, match=r"table\.codes must be torch\.uint8.*before quantize_table"):
+        empty_layer("qwen", head_dim=96).load_state_dict(source.state_dict())
+    with pytest.raises(ValueError, match=r"table\.codes must be torch\.u?int8.*before quantize_table"):
         layer.load_state_dict({key: (each + each) / 2 for key, each in source.state_dict().items()})
 
 
-@every_format
+@pytest.mark.parametrize("name", ["fp8", "scalar_fp8", "nvfp4"])
 def test_the_first_saved_tables_still_give_their_values(name):
     saved = load_file(Path(__file__).parent.parent / "fixtures" / "quantized_v1.safetensors")
     table = quantize_table(empty_layer("qwen", head_dim=16, rows_per_head=2, rows_multiple=1), name).table
@@ -149,14 +153,14 @@ def test_a_layout_round_trips_through_a_file(name, family, shards, tmp_path):
     load_layer(layer, load_file(path), family)
     torch.testing.assert_close(layer.state_dict(), source.state_dict(), rtol=0, atol=0)
     key = "embed.weight" if family == "deepseek_v41" else "ple_embedding.ngram_embedding.weight"
-    mapped, rows = map_table(empty_layer(family, head_dim=48), path, key), torch.arange(source.table.num_embeddings)
+    mapped, rows = map_table(empty_layer(family, head_dim=96), path, key), torch.arange(source.table.num_embeddings)
     assert torch.equal(mapped.table(rows), source.table(rows))
 
 
 def test_another_format_is_refused_and_nothing_is_written():
     layer = quantized("fp8", seed=1)
     before = copy.deepcopy(layer.state_dict())
-    for source, given in (quantized("nvfp4"), "nvfp4"), (random_layer("qwen", head_dim=48), "torch.float32"):
+    for source, given in (quantized("nvfp4"), "nvfp4"), (random_layer("qwen", head_dim=96), "torch.float32"):
         with pytest.raises(ValueError, match=f"must be in fp8 like the layer's table, but is in {given}"):
             load_layer(layer, export_layer(source, "qwen"), "qwen")
     torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)

@@ -5,7 +5,7 @@ Two kinds of tensor have another dtype than their operand, so that one build ser
 
 - `ids` and `seq_idx` are int32 or int64. They are read as one or two *words*, in which their strides count.
 - A plain `table` and its `values` are moved in *units* of two bytes, in which `width` counts. A quantised table's
-  unit is one value.
+  unit is one value, and its `codes` and `scales` are read as bits.
 """
 
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ PROBLEM = "input_ids holds an id outside the vocabulary, or the buffers of layer
 _Longs = Annotated[Tensor | None, Operand(torch.int64)]
 _Words = Annotated[Tensor | None, Operand(torch.int32)]
 _Table = Annotated[Tensor | None, Operand("stored_unit", vectors=True)]
-_Scales = Annotated[Tensor | None, Operand(torch.uint8)]
+_Scales = Annotated[Tensor | None, Operand("scale_unit")]
 _Factor = Annotated[Tensor | None, Operand(torch.float32)]
 _Values = Annotated[Tensor | None, Operand("decoded_unit", Access.WRITE, vectors=True)]
 # Hashing one row takes about as long as moving this many units.
@@ -40,6 +40,11 @@ class _StoredSpec(Spec):
     @property
     def stored_unit(self) -> torch.dtype:
         return torch.int16 if self.stored == PLAIN else torch.uint8
+
+    @property
+    def scale_unit(self) -> torch.dtype:
+        scale: Any = None if self.stored == PLAIN else FORMATS[self.stored].scale
+        return {torch.bfloat16: torch.int16, torch.float32: torch.int32}.get(scale, torch.uint8)
 
     @classmethod
     def quantized(cls, dtype: torch.dtype) -> list[Any]:

@@ -8,14 +8,16 @@ import tilelang.cpu.language as T
 import torch
 
 from engram.kernels.backends import Expr
-from engram.kernels.backends.cpu.simd import LANES, Rows, memory, pinned, program, share, sweep, vector_type
+from engram.kernels.backends.cpu.simd import Rows, memory, pinned, program, share, sweep, vector_type
 from engram.kernels.lookup import formulas
 from engram.kernels.lookup.contract import DecodeSpec, LookupSpec
-from engram.kernels.lookup.formats import BLOCK_FP8, FORMATS, NVFP4, PLAIN, SCALAR_FP8
+from engram.kernels.lookup.formats import E2M1, E4M3, FORMATS, PLAIN, ROW
 
-_LINE_BYTES = 64
+_CODES = {E4M3: "e4m3", E2M1: "e2m1", torch.int8: "int8_t"}
+_LINE_BYTES, _PALETTE_BYTES = 64, 32
 # Rows are scattered, so the hardware can't guess the next. Of a long one, it does fetch the rest by itself.
-_ROWS_AHEAD, _LINES_AHEAD = 16, 8
+# A row's first byte is asked for earliest, so that its page has been found when the others follow.
+_STARTS_AHEAD, _ROWS_AHEAD, _LINES_AHEAD = 16, 4, 8
 
 
 @T.macro
@@ -34,47 +36,22 @@ class _PlainRows:
     def prefetch(self, row: Expr) -> None:
         _prefetch(self._table[row], self._width)
 
+    def prefetch_start(self, row: Expr) -> None:
+        T.evaluate(self._table[row].prefetch_to_l1(0))
+
     def read(self, row: Expr, slot: Expr) -> None:
         T.evaluate(self._values[slot].copy_bits(self._table[row], self._width))
 
 
 @T.macro
-def _decode(d: Expr, count: Expr, reader: Any, codes: Rows, first_scale: Expr, values: Rows) -> None:
-    values.store(d, count, reader.decode(codes, first_scale, d, count))
+def _decode(d: Expr, count: Expr, reader: Any, row: Expr, values: Rows) -> None:
+    values.store(d, count, reader.decode(row, d, count))
 
 
-class _QuantizedRows:
-    """A format's reader. `decode` gives up to 16 values of a row, from column `d` on. See `codes.h` for the rest."""
-
-    mix, paint, palette_size = "mix_e4m3", "", 128
-
-    def __init__(self, spec: Any, a: Any) -> None:
-        kind = FORMATS[spec.stored]
-        self._width, self._bytes = a.width, pinned(T.truncdiv(a.width, kind.values_per_byte))
-        self._blocks = pinned(T.ceildiv(a.width, kind.block)) if kind.block else 0
-        self._codes = Rows(torch.float32, kind.code_dtype, a.table, 0, self._bytes)
-        self._values = Rows(torch.float32, spec.decoded_unit, a.values, 0, a.width)
-        self.scales = a.scales
-        self._scale_rows = Rows(torch.uint8, torch.uint8, a.scales, 0, self._blocks)
-        self._has_scales = kind.block > 0
-        self.factor = _once(a.factor[0]) if kind.factor_name else T.float32(1)
-        self._palette = None
-        if spec.decoded_unit is torch.bfloat16:
-            self._palette = T.address_of(T.alloc_local((self.palette_size,), "uint16")[0])
-            T.evaluate(T.call_extern("void", self.mix, self._palette, self.factor))
-
-    def prefetch(self, row: Expr) -> None:
-        _prefetch(self._codes[row], self._bytes)
-        if self._has_scales:
-            T.evaluate(self._scale_rows[row].prefetch(0))
-            T.evaluate(self._scale_rows[row].prefetch(self._blocks - 1))
-
-    def read(self, row: Expr, slot: Expr) -> None:
-        done = 0
-        if self._palette is not None:
-            places = (each.address(0) for each in (self._values[slot], self._codes[row], self._scale_rows[row]))
-            done = pinned(T.call_extern("int64", self.paint, *places, self._palette, self._width))
-        sweep((done, self._width), _decode, self, self._codes[row], row * self._blocks, self._values[slot])
+@T.macro
+def _mix_for_each_byte(reader: Any) -> None:
+    for byte in T.serial(256):
+        reader.mix(byte, reader.scale_value(T.cast(byte, "uint8")))
 
 
 @T.macro
@@ -85,36 +62,69 @@ def _once(value: Expr) -> Expr:
     return variable
 
 
-class _BlockFp8Rows(_QuantizedRows):
-    paint = "paint_e4m3<true>"
+class _QuantizedRows:
+    """Small floats are painted into bf16 from palettes, as `codes.h` explains. The rest is left to arithmetic."""
 
-    def decode(self, codes: Rows, first_scale: Expr, d: Expr, count: Expr) -> Expr:
-        bits = formulas.scale_bits(self.scales[first_scale + (d >> BLOCK_FP8.block.bit_length() - 1)])
-        return codes.load(d, count) * T.call_pure_extern("float32", "float_from_bits", bits)
+    def __init__(self, spec: Any, a: Any) -> None:
+        self._kind = kind = FORMATS[spec.stored]
+        self._width, self._bytes, self._scales = a.width, pinned(T.truncdiv(a.width, kind.values_per_byte)), a.scales
+        self._codes = Rows(torch.float32, torch.uint8, a.table, 0, self._bytes)
+        self._values = Rows(torch.float32, spec.decoded_unit, a.values, 0, a.width)
+        blocks = pinned(formulas.scale_index(kind, a.width, 1, 0)) if kind.block else 0
+        self._scale_rows = Rows(torch.float32, spec.scale_unit, a.scales, 0, blocks)
+        self._factor = _once(a.factor[0]) if kind.has_factor else T.float32(1)
+        self._code, self._palettes = _CODES[kind.code], None
+        if spec.decoded_unit is torch.bfloat16 and kind.code.is_floating_point:
+            self._palettes = T.address_of(T.alloc_local((_PALETTE_BYTES * (256 if kind.block > 0 else 1),), "uint8")[0])
+            if kind.block > 0:
+                _mix_for_each_byte(self)
+            elif not kind.block:
+                self.mix(0, T.float32(1))
+
+    def prefetch(self, row: Expr) -> None:
+        _prefetch(self._codes[row], self._bytes)
+
+    def prefetch_start(self, row: Expr) -> None:
+        T.evaluate(self._codes[row].prefetch_to_l1(0))
+        if self._kind.block:
+            T.evaluate(self._scale_rows[row].prefetch_to_l1(0))
+        if self._kind.block > 0:
+            T.evaluate(self._scale_rows[row + 1].prefetch_to_l1(-1))
+
+    def read(self, row: Expr, slot: Expr) -> None:
+        done = 0
+        if self._kind.block == ROW:
+            self._row_scale = _once(self.scale_value(self._scales[row]))
+        if self._palettes is not None:
+            if self._kind.block == ROW:
+                self.mix(0, self._row_scale)
+            places = (each.address(0) for each in (self._values[slot], self._codes[row], self._scale_rows[row]))
+            paint = f"paint<{self._code}, {self._kind.block}>"
+            done = pinned(T.call_extern("int64", paint, *places, self._palettes, self._width))
+        sweep((done, self._width), _decode, self, row, self._values[slot])
+
+    def mix(self, index: Expr, scale: Expr) -> None:
+        T.evaluate(T.call_extern("void", f"mix_palette<{self._code}>", self._palettes, index, scale, self._factor))
+
+    def scale_value(self, held: Expr) -> Expr:
+        if self._kind.scale is E4M3:
+            return T.call_pure_extern("float32", "e4m3_value", held)
+        return T.call_pure_extern("float32", "float_from_bits", formulas.scale_bits(self._kind.scale, held))
+
+    def decode(self, row: Expr, d: Expr, count: Expr) -> Expr:
+        """Up to 16 values, from column `d` on, which lie in one block."""
+        kind = self._kind
+        codes = self._codes[row].address(d >> kind.values_per_byte - 1)
+        values = T.call_extern(vector_type(torch.float32), f"load_codes<{self._code}>", codes, count)
+        if kind.block == ROW:
+            values *= self._row_scale
+        elif kind.block:
+            values *= self.scale_value(self._scales[formulas.scale_index(kind, self._width, row, d)])
+        return values * self._factor if kind.has_factor else values
 
 
-class _ScalarFp8Rows(_QuantizedRows):
-    paint = "paint_e4m3<false>"
-
-    def decode(self, codes: Rows, first_scale: Expr, d: Expr, count: Expr) -> Expr:
-        return codes.load(d, count) * self.factor
-
-
-class _Nvfp4Rows(_QuantizedRows):
-    mix, paint, palette_size = "mix_e2m1", "paint_e2m1", 256 * LANES
-
-    def decode(self, codes: Rows, first_scale: Expr, d: Expr, count: Expr) -> Expr:
-        """A block is one vector, and a row has whole blocks."""
-        scale = T.call_pure_extern("float32", "e4m3_value", self.scales[first_scale + (d >> LANES.bit_length() - 1)])
-        return T.call_extern(vector_type(torch.float32), "load_e2m1", codes.address(d >> 1)) * scale * self.factor
-
-
-_READERS: dict[str, Any] = {
-    PLAIN: _PlainRows,
-    BLOCK_FP8.name: _BlockFp8Rows,
-    SCALAR_FP8.name: _ScalarFp8Rows,
-    NVFP4.name: _Nvfp4Rows,
-}
+def _reader(spec: Any, a: Any) -> Any:
+    return (_PlainRows if spec.stored == PLAIN else _QuantizedRows)(spec, a)
 
 
 @T.macro
@@ -163,9 +173,10 @@ def _look_up(spec: LookupSpec, a: Any) -> None:
     for token in T.serial(end - first):
         _hash_token(a, first + token, heads)
     if a.table_rows != 0:
-        table = _READERS[spec.stored](spec, a)
+        table = _reader(spec, a)
         for index in T.serial((end - first) * heads):
             slot = first * heads + index
+            table.prefetch_start(pinned(a.rows[T.min(slot + _STARTS_AHEAD, end * heads - 1)]))
             table.prefetch(pinned(a.rows[T.min(slot + _ROWS_AHEAD, end * heads - 1)]))
             table.read(pinned(a.rows[slot]), slot)
 
@@ -183,7 +194,7 @@ def lookup(spec: LookupSpec) -> Any:
         offsets: memory(torch.int64),
         token_map: memory(torch.int64),
         table: memory(spec.stored_unit),
-        scales: memory(torch.uint8),
+        scales: memory(spec.scale_unit),
         factor: memory(torch.float32),
         rows: memory(torch.int64),
         values: memory(spec.decoded_unit),
@@ -226,7 +237,7 @@ def decode(spec: DecodeSpec) -> Any:
     @program
     def main(
         table: memory(spec.stored_unit),
-        scales: memory(torch.uint8),
+        scales: memory(spec.scale_unit),
         factor: memory(torch.float32),
         values: memory(spec.decoded_unit),
         table_rows: T.int64,
@@ -235,7 +246,7 @@ def decode(spec: DecodeSpec) -> Any:
         workers: T.int64,
     ) -> None:
         with T.Kernel(1):
-            stored = _READERS[spec.stored](spec, SimpleNamespace(**locals()))
+            stored = _reader(spec, SimpleNamespace(**locals()))
             first, end = share(table_rows, worker, workers)
             for row in T.serial(end - first):
                 stored.read(first + row, first + row)

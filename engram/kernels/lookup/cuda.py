@@ -11,7 +11,7 @@ from engram.kernels.backends.cuda.vectors import Place, Vectors
 from engram.kernels.lookup import formulas
 from engram.kernels.lookup.blocks import IN_FLIGHT, LANES, REGISTERS, THREADS
 from engram.kernels.lookup.contract import PROBLEM, DecodeSpec, LookupSpec
-from engram.kernels.lookup.formats import BLOCK_FP8, NVFP4, PLAIN, SCALAR_FP8
+from engram.kernels.lookup.formats import E2M1, E4M3, FORMATS, PLAIN, Format
 
 
 class _Units:
@@ -62,54 +62,48 @@ def _e4m3(byte: Expr) -> Expr:
     return T.if_then_else((code & 0x7F) == 0x7F, _from_bits(T.uint32(0x7FC00000)), _small_float(code, 4, 3))
 
 
-@macro
-def _fetch_scale(args: Any, block: int, row: Expr, column: Expr, count: Expr) -> Buffer:
-    scale = zeros(1, "uint8")
-    if count > 0:
-        scale[0] = args.scales[row * T.ceildiv(args.width, block) + T.truncdiv(column, block)]
-    return scale
+class _QuantizedRows(_PlainRows):
+    def __init__(self, args: Any, aligned: bool, kind: Format) -> None:
+        super().__init__(args, aligned)
+        self.kind = kind
+        self.bytes = Vectors(LANES // kind.values_per_byte, True) if aligned else self.vectors
 
-
-@macro
-def _scaled_e4m3(codes: Buffer, lanes: int, scale: Expr) -> Buffer:
-    values = T.alloc_local(lanes, "float32")
-    for i in T.unroll(lanes):
-        values[i] = _e4m3(codes[i]) * scale
-    return values
-
-
-class _BlockFp8Rows(_PlainRows):
+    @macro
     def fetch(self, row: Expr, column: Expr, count: Expr) -> Any:
-        return super().fetch(row, column, count), _fetch_scale(self.args, BLOCK_FP8.block, row, column, count)
-
-    def decode(self, fetched: Any) -> Buffer:
-        return _scaled_e4m3(fetched[0], self.vectors.lanes, hold(_from_bits(formulas.scale_bits(fetched[1][0]))))
-
-
-class _ScalarFp8Rows(_PlainRows):
-    def decode(self, fetched: Any) -> Buffer:
-        return _scaled_e4m3(fetched, self.vectors.lanes, hold(self.args.factor[0]))
-
-
-class _Nvfp4Rows(_PlainRows):
-    def fetch(self, row: Expr, column: Expr, count: Expr) -> Any:
-        pairs = self.vectors if self.vectors.lanes == 1 else Vectors(LANES // 2, True)
-        codes = pairs.load(Place(self.args.table, (row * self.args.width + column) >> 1, count))[0]
-        return codes, _fetch_scale(self.args, NVFP4.block, row, column, count), T.cast(column, "uint32") & 1
+        args, kind = self.args, self.kind
+        codes = self.bytes.load(Place(args.table, (row * args.width + column) >> kind.values_per_byte - 1, count))[0]
+        scale = zeros(1, args.scales.dtype)
+        if kind.block:  # noqa: SIM102 (this one is decided at build time)
+            if count > 0:
+                scale[0] = args.scales[formulas.scale_index(kind, args.width, row, column)]
+        return codes, scale, column
 
     @macro
     def decode(self, fetched: Any) -> Buffer:
         values = T.alloc_local(self.vectors.lanes, "float32")
-        scale = hold(_e4m3(fetched[1][0]))
+        scale = hold(self._scale(fetched[1][0]))
+        factor = hold(self.args.factor[0] if self.kind.has_factor else T.float32(1))
         for i in T.unroll(self.vectors.lanes):
-            half = fetched[2] if self.vectors.lanes == 1 else T.cast(i % 2, "uint32")
-            values[i] = (
-                _small_float(T.cast(fetched[0][i // 2], "uint32") >> 4 * half, 2, 1) * scale * self.args.factor[0]
-            )
+            values[i] = self._code(fetched[0], i, fetched[2]) * scale * factor
         return values
 
+    def _scale(self, held: Expr) -> Expr:
+        if not self.kind.block:
+            return T.float32(1)
+        return _e4m3(held) if self.kind.scale is E4M3 else _from_bits(formulas.scale_bits(self.kind.scale, held))
 
-_READERS = {PLAIN: _PlainRows, BLOCK_FP8.name: _BlockFp8Rows, SCALAR_FP8.name: _ScalarFp8Rows, NVFP4.name: _Nvfp4Rows}
+    def _code(self, codes: Buffer, i: Expr, column: Expr) -> Expr:
+        if self.kind.code is E2M1:
+            half = T.cast(column if self.vectors.lanes == 1 else i, "uint32") & 1
+            return _small_float(T.cast(codes[i // 2], "uint32") >> 4 * half, 2, 1)
+        if self.kind.code is E4M3:
+            return _e4m3(codes[i])
+        # The low bits of 2^23 count in ones. Conversions from integers have a lower throughput.
+        return _from_bits(T.cast(codes[i], "uint32") ^ T.uint32(0x4B000080)) - _from_bits(T.uint32(0x4B000080))
+
+
+def _reader(spec: Any, args: Any, aligned: bool) -> _PlainRows:
+    return _PlainRows(args, aligned) if spec.stored == PLAIN else _QuantizedRows(args, aligned, FORMATS[spec.stored])
 
 
 @macro
@@ -198,7 +192,7 @@ def lookup(spec: LookupSpec, aligned: bool, args: Any) -> None:
                 shared[thread] = row
             if args.table_rows != 0:
                 T.sync_threads()
-                _copy_rows(args, _READERS[spec.stored](args, aligned), first, slots, lambda i: shared[i])
+                _copy_rows(args, _reader(spec, args, aligned), first, slots, lambda i: shared[i])
 
 
 @macro
@@ -206,4 +200,4 @@ def decode(spec: DecodeSpec, aligned: bool, args: Any) -> None:
     with T.Kernel(args.blocks, threads=THREADS, prelude=PRELUDE) as block:
         limit_registers(THREADS, REGISTERS)
         first, slots = _share(args.table_rows, T.cast(block, "int64"), T.cast(args.blocks, "int64"))
-        _copy_rows(args, _READERS[spec.stored](args, aligned), first, slots, lambda i: first + i)
+        _copy_rows(args, _reader(spec, args, aligned), first, slots, lambda i: first + i)

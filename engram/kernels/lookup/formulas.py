@@ -6,9 +6,11 @@ A token is named by its sequence `b` and its position `t`. Only `token_at` and `
 from typing import Any
 
 import tilelang.language as T
+import torch
 
 from engram.kernels.backends import Expr
 from engram.kernels.lookup.contract import NO_TOKEN
+from engram.kernels.lookup.formats import E8M0, ROW, Format
 
 
 def _clamp(value: Expr, least: int, most: Expr) -> Expr:
@@ -120,7 +122,15 @@ def join(a: Any, b: Expr, t: Expr) -> None:
             a.joined[(b + 1) * (a.order - 1) + b * a.length + t - back] = token
 
 
-def scale_bits(code: Expr) -> Expr:
-    """An E8M0 code as the bits of an fp32. The least is subnormal there, and the greatest is NaN."""
-    bits = T.cast(code, "uint32")
+def scale_bits(dtype: torch.dtype, held: Expr) -> Expr:
+    """A scale of fp32, bf16 or E8M0 as the bits of an fp32. E8M0's least is subnormal there, and its greatest NaN."""
+    bits = T.cast(held, "uint32")
+    if dtype is not E8M0:
+        return bits << 32 - 8 * dtype.itemsize
     return T.if_then_else((bits == 0) | (bits == 255), bits << 23 | T.uint32(1 << 22), bits << 23)
+
+
+def scale_index(kind: Format, width: Expr, row: Expr, column: Expr) -> Expr:
+    """Where in `scales` a value's scale lies."""
+    shift = kind.block.bit_length() - 1
+    return row if kind.block == ROW else row * (width + kind.block - 1 >> shift) + (column >> shift)

@@ -61,7 +61,7 @@ class _Reading(NamedTuple):
 def _reading(table: Tensor | None, scales: Tensor | None, factor: Tensor | None, wanted: torch.dtype) -> _Reading:
     if table is None:
         return _Reading(PLAIN, torch.int16, 0, wanted, 0)
-    if (kind := format_of(scales, factor)) is None:
+    if (kind := format_of(table, scales, factor)) is None:
         return _Reading(PLAIN, torch.int16, table.shape[1] * table.itemsize // 2, table.dtype, table.shape[1])
     dtype, width = kind.decoded_dtype(wanted), table.shape[1] * kind.values_per_byte
     return _Reading(kind.name, dtype, width, dtype, width)

@@ -47,11 +47,16 @@ def decode(spec: contract.DecodeSpec, find: FindKernel, draw: Samples) -> Iterab
 
 
 def _draw(stored: str, rows: int, draw: Samples) -> Encoded:
-    shapes = FORMATS[stored].shapes(rows, _WIDTH)
-    codes = draw.integers(torch.uint8, *shapes["codes"], below=255)
+    kind = FORMATS[stored]
+    parts, scales = kind.parts(rows, _WIDTH if kind.holds(_WIDTH) else 2 * _WIDTH), None
+    codes = draw.integers(torch.uint8, *parts["codes"][1], below=255)
     codes.masked_fill_(codes == 127, 0)  # NaN has many bit patterns
-    scales = draw.integers(torch.uint8, *shapes["scales"], below=20) + 107 if "scales" in shapes else None
-    return Encoded(codes, scales, draw.floats(torch.float32, 1, mean=2) if "factor" in shapes else None)
+    if kind.block:
+        dtype, shape = parts["scales"]
+        is_float = dtype.is_floating_point
+        scales = draw.floats(dtype, *shape, mean=2) if is_float else draw.integers(dtype, *shape, below=20) + 107
+    factor = draw.floats(torch.float32, 1, mean=2) if kind.has_factor else None
+    return Encoded(codes.view(parts["codes"][0]), scales, factor)
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -21,8 +21,7 @@ STREAMING_BYTES = 16 << 20
 _STORED = {torch.bfloat16: "uint16", torch.float16: "uint16", torch.float32: "float32", torch.float64: "float64"}
 _STORED |= {torch.bool: "uint8", torch.uint8: "uint8", torch.int32: "int32", torch.int64: "int64"}
 _FORMAT = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "float", torch.float64: "double"}
-_STORED |= {torch.int16: "int16", torch.float8_e4m3fn: "uint8"}
-_FORMAT |= {torch.float8_e4m3fn: "e4m3"}
+_STORED |= {torch.int16: "int16"}
 _UNBOUNDED = (2**62,)  # a flat buffer this long is indexed with 64 bits
 
 

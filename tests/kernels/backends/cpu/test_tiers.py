@@ -54,7 +54,7 @@ def test_the_mixer(tier):
     problem.check(problem.run())
 
 
-@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("name", ["fp8", "nvfp4", "int8"])
 def test_quantized_rows(tier, name):
     check_every_code(name, bfloat16)
 
