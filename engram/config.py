@@ -24,7 +24,7 @@ _INTEGER_RANGES = {
     "seed": (0, 2**64 - 1),
     "conv_kernel_size": (0, validation.MAX_KERNEL_SIZE),
 }
-_WHOLE = {*_INTEGER_RANGES, "pad_token_id", "layer_ids", "format_version"}
+_WHOLE = {*_INTEGER_RANGES, "pad_token_id", "min_heads", "layer_ids", "format_version"}
 _FLAGS = ("sparse", "cut_at_pad", "bias", "zero_centered", "zero_init")
 _REALS = ("eps", "clamp_value", "conv_eps")
 _MOST_TABLE_VALUES = 2**48  # a petabyte in fp32
@@ -56,11 +56,15 @@ class EngramConfig:
     conv_kernel_size: int = 4  # 0: no short convolution
     conv_eps: float = 1e-6
     zero_init: bool = True  # the value projection starts at zero, so a new layer is the identity
+    min_heads: int = 0  # an n-gram reads zeros unless this many of its heads find a row that is not zero
 
     def __post_init__(self) -> None:
         for key, (low, high) in _INTEGER_RANGES.items():
             validation.check_count(key, getattr(self, key), high, least=low)
         validation.check_count("pad_token_id", self.pad_token_id, self.vocab_size - 1, least=0)
+        validation.check_count("min_heads", self.min_heads, self.heads_per_ngram, least=0)
+        if self.min_heads and self.conv_kernel_size:  # an engine may rebuild its history from the bare weights
+            raise ValueError(f"conv_kernel_size must be 0 with min_heads, but got {self.conv_kernel_size}")
         validation.check_flags(**{key: getattr(self, key) for key in _FLAGS})
         _check_real("eps", self.eps, may_be_zero=True)
         _check_real("clamp_value", self.clamp_value, may_be_zero=False)
@@ -142,7 +146,10 @@ class EngramConfig:
         return dataclasses.replace(config, head_dim=max(1, config.hidden_size // config.heads))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "layer_ids": list(self.layer_ids)}
+        saved = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "layer_ids": list(self.layer_ids)}
+        if not self.min_heads:  # a release that doesn't know the key refuses it
+            del saved["min_heads"]
+        return saved
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "EngramConfig":

@@ -21,7 +21,7 @@ from engram.modules.hasher import NgramHasher
 from engram.modules.initialization import SelfInitializing
 from engram.modules.outputs import reshaped
 from engram.modules.pool import EngramPool
-from engram.modules.projection import KeyValueProjection
+from engram.modules.projection import KeyValueProjection, QuorumProjection
 from engram.modules.state import EngramState, refuse_capture
 from engram.modules.table import NOT_STORED, Table, call_table, innermost, rows_to_read
 
@@ -66,7 +66,7 @@ class Engram(SelfInitializing):
         self.hasher = NgramHasher(config, layer_id, token_map, device)
         rows = self.hasher.rows + -self.hasher.rows % config.rows_multiple
         self.table = Table(rows, config.head_dim, sparse=config.sparse, device=device, dtype=dtype)
-        self.projection = KeyValueProjection(config, device, dtype)
+        self.projection = (QuorumProjection if config.min_heads else KeyValueProjection)(config, device, dtype)
         self.gate = EngramGate(
             config.hidden_size,
             config.hc_mult,

@@ -32,6 +32,20 @@ class KeyValueProjection(SelfInitializing, nn.Linear):
         return project(rows, self.weight, self.bias)
 
 
+class QuorumProjection(KeyValueProjection):
+    """For `min_heads`. In a table of mostly zeros, a stray n-gram meets a written row in one head, but not in most."""
+
+    def __init__(self, config: EngramConfig, device: Any = None, dtype: Any = None) -> None:
+        super().__init__(config, device, dtype)
+        self.min_heads = config.min_heads
+        self.by_ngram = config.max_ngram - 1, config.heads_per_ngram, config.head_dim
+
+    def forward(self, rows: Tensor) -> Tensor:
+        rows = rows.unflatten(-1, self.by_ngram)
+        found = (rows != 0).any(-1, keepdim=True).sum(-2, keepdim=True)
+        return super().forward(rows.masked_fill(found < self.min_heads, 0).flatten(-3))
+
+
 @torch.no_grad()
 def _zero_from_row(parameter: Any, start: int) -> None:
     """`parameter[start:] = 0`, also under FSDP2, where that slice would be a gathered copy."""
