@@ -14,7 +14,6 @@ PACKAGE = processes.ROOT / "engram"
 LAYERS = "kernels", "dispatch", "functional", "modules"  # from the bottom up
 KNOWN_CIRCLES = {
     "engram.dispatch.routing",
-    "engram.hf.adding",
     "engram.kernels.backends.cuda.binaries",
     "engram.modules.layer",
 }

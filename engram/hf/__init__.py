@@ -1,21 +1,23 @@
-"""Engram in Hugging Face models. Needs the extra `hf`."""
+"""Engram in Hugging Face models. Importing it teaches transformers' Auto classes and peft our saves."""
 
 import importlib.util
 
 if importlib.util.find_spec("transformers") is None:
-    raise ImportError("engram.hf needs transformers: pip install 'engram-gate[hf]'")
+    raise ImportError("engram.hf needs transformers: pip install transformers")
 
-from torch.nn.modules.module import register_module_module_registration_hook
-
-from engram.hf import watching
-from engram.hf.adding import add_engram
-from engram.hf.loading import from_pretrained
+from engram.hf import auto
+from engram.hf.adding import add_engram, remove_engram
+from engram.hf.hooks import disable_engram
+from engram.hf.loading import from_pretrained, load_engram
 from engram.hf.qwen import fuse
-from engram.hf.saving import load_engram, save_engram
-from engram.hf.switching import disable_engram, remove_engram
+from engram.hf.saving import save_engram
 from engram.hf.training import prepare_trainer
 
-register_module_module_registration_hook(watching.on_new_submodule)
+auto.register()
+if importlib.util.find_spec("peft") is not None:
+    from engram.hf import peft_model
+
+    peft_model.wrap_methods()
 
 __all__ = [
     "add_engram",

@@ -1,4 +1,4 @@
-"""`add_engram`."""
+"""`add_engram` and `remove_engram`."""
 
 import dataclasses
 from typing import Any, TypeVar
@@ -6,17 +6,17 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerFast
 
 from engram import validation
 from engram.config import EngramConfig
-from engram.hf.decoder import Decoder, find_decoder, find_model, placement
-from engram.hf.hooks import attach
+from engram.hf import hooks, model_class
+from engram.hf.decoder import Decoder, check_fit, find_decoder, find_model, placement
 from engram.modules.layer import Engram
+from engram.saved_memory import DTYPES
 from engram.vocabulary import compress_vocabulary
 
 Model = TypeVar("Model", bound=nn.Module)
-
-DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def add_engram(
@@ -35,7 +35,7 @@ def add_engram(
     Args:
         model: a transformers decoder, or a `PeftModel` around one. Distribute or compile it afterwards.
         config: its `vocab_size` is the model's or, with a tokenizer, may be the tokenizer's.
-        tokenizer: turns the vocabulary map on.
+        tokenizer: turns the vocabulary map on, and goes into every save.
         freeze_base: train only what is added. peft's adapters are left as they are.
         dtype: of what is added. By default fp32, also on a 16-bit base, and fp64 on an fp64 one.
         table_only: for teaching facts. The tables start at zero, behind a random projection, and nothing else trains,
@@ -52,23 +52,28 @@ def add_engram(
         token_map = _token_map(tokenizer, config, decoder.vocab_size)
         config = dataclasses.replace(config, vocab_size=decoder.vocab_size)
     check_fit(decoder, config, config.vocab_size)
-    layers = build_layers(decoder, dataclasses.replace(config, zero_init=True), token_map, dtype)
-    if table_only:
-        for layer in layers:
-            _start_from_empty_table(layer)
-            train_only_table(layer)
+    config, layers = dataclasses.replace(config, zero_init=True), []
+    for layer_id in config.layer_ids:
+        device, block_dtype = placement(decoder.blocks[layer_id])
+        # In fp16 Adam's moments underflow, and in bf16 a small update rounds away.
+        chosen = dtype or torch.promote_types(block_dtype, torch.float32)
+        layers.append(Engram(config, layer_id, token_map=token_map, device=device, dtype=chosen))
+    for layer in layers if table_only else ():
+        _start_from_empty_table(layer)
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer)
     if (freeze_base or table_only) and not hasattr(decoder.model, "peft_config"):
         decoder.model.requires_grad_(False)
-    attach(decoder, layers)
-    tell_wrappers(model)
+    hooks.attach(decoder, layers, tokenizer)
+    model_class.adopt(decoder.model)
     return model
 
 
-def tell_wrappers(model: nn.Module) -> None:
-    from engram.hf import peft_models  # it saves and disables, so it imports this module
-
-    for module in model.modules():
-        peft_models.adopt(module, module)
+def remove_engram(model: Model) -> Model:
+    """Take the memory out, in place, and return the model. Weights that `add_engram` froze stay frozen."""
+    hooks.detach(model)
+    model_class.release(find_model(model))
+    return model
 
 
 def vacant_decoder(model: nn.Module) -> Decoder:
@@ -77,41 +82,8 @@ def vacant_decoder(model: nn.Module) -> Decoder:
     return find_decoder(model)
 
 
-def check_fit(decoder: Decoder, config: EngramConfig, vocab_size: int) -> None:
-    streams, width = config.hc_mult, config.hidden_size
-    if decoder.token_shape not in ((streams, width), (streams * width,)):
-        raise ValueError(
-            f"the model's width is {' × '.join(map(str, decoder.token_shape))}, but Engram has hidden_size={width} "
-            f"and hc_mult={streams}"
-        )
-    if vocab_size != decoder.vocab_size:
-        raise ValueError(
-            f"the model's vocabulary has {decoder.vocab_size} tokens, but Engram has vocab_size={vocab_size}"
-        )
-    if max(config.layer_ids) >= len(decoder.blocks):
-        raise ValueError(
-            f"layer_ids must be from 0 to {len(decoder.blocks) - 1}, the model's blocks, but got {config.layer_ids}"
-        )
-
-
-def build_layers(
-    decoder: Decoder, config: EngramConfig, token_map: Tensor | None, dtype: torch.dtype | None
-) -> list[Engram]:
-    layers = []
-    for layer_id in config.layer_ids:
-        device, block_dtype = placement(decoder.blocks[layer_id])
-        # In fp16 Adam's moments underflow, and in bf16 a small update rounds away.
-        chosen = dtype or torch.promote_types(block_dtype, torch.float32)
-        layers.append(Engram(config, layer_id, token_map=token_map, device=device, dtype=chosen))
-    return layers
-
-
-def train_only_table(layer: Engram) -> None:
-    layer.requires_grad_(False)
-    layer.table.requires_grad_(True)
-
-
 def _start_from_empty_table(layer: Engram) -> None:
+    layer.requires_grad_(False).table.requires_grad_(True)
     projection = layer.projection
     nn.init.zeros_(layer.table.weight)
     nn.init.normal_(projection.weight, std=projection.in_features**-0.5)

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import Cache, PreTrainedModel
 
 from engram import torch_private
+from engram.config import EngramConfig
 from engram.dispatch.routing import is_dtensor
 
 _PROBE_TOKENS = 3
@@ -60,12 +61,11 @@ def find_decoder(wrapped: Any) -> Decoder:
         raise _unsupported(model, f"it takes {model.main_input_name}")
     path, blocks = find_blocks(model)
     embeddings = embedding_weight(model)
-    if embeddings.is_meta:
-        raise ValueError("model must have its weights in memory, but its embeddings are on meta or offloaded")
+    device = _running_device(model.get_input_embeddings(), embeddings.device)
 
     names = path.split(".")
     around = [model.get_submodule(".".join(names[:depth])) for depth in range(len(names))]
-    args, kwargs = _first_block_arguments(model, around, blocks[0], embeddings.device)
+    args, kwargs = _first_block_arguments(model, around, blocks[0], device)
     if _PROBE_KEYWORD not in kwargs:
         raise _unsupported(model, "it doesn't pass keyword arguments on to its blocks")
     if find_cache(args, kwargs) is None:
@@ -73,7 +73,24 @@ def find_decoder(wrapped: Any) -> Decoder:
     hidden_states = args[0] if args else kwargs.get("hidden_states")
     if not isinstance(hidden_states, Tensor) or hidden_states.shape[:2] != (1, _PROBE_TOKENS):
         raise _unsupported(model, "its blocks don't take hidden states [batch, tokens, ...] first")
-    return Decoder(model, kwargs[_PROBE_KEYWORD], blocks, tuple(hidden_states.shape[2:]), len(embeddings))
+    return Decoder(model, around[kwargs[_PROBE_KEYWORD]], blocks, tuple(hidden_states.shape[2:]), len(embeddings))
+
+
+def check_fit(decoder: Decoder, config: EngramConfig, vocab_size: int) -> None:
+    streams, width = config.hc_mult, config.hidden_size
+    if decoder.token_shape not in ((streams, width), (streams * width,)):
+        raise ValueError(
+            f"the model's width is {' × '.join(map(str, decoder.token_shape))}, but Engram has hidden_size={width} "
+            f"and hc_mult={streams}"
+        )
+    if vocab_size != decoder.vocab_size:
+        raise ValueError(
+            f"the model's vocabulary has {decoder.vocab_size} tokens, but Engram has vocab_size={vocab_size}"
+        )
+    if max(config.layer_ids) >= len(decoder.blocks):
+        raise ValueError(
+            f"layer_ids must be from 0 to {len(decoder.blocks) - 1}, the model's blocks, but got {config.layer_ids}"
+        )
 
 
 def find_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cache | None:
@@ -90,9 +107,20 @@ def placement(block: nn.Module) -> tuple[torch.device, torch.dtype]:
     for parameter in block.parameters():
         if parameter.is_floating_point() and parameter.itemsize > 1:
             sizes[parameter.device, parameter.dtype] += parameter.numel()
-    if not sizes or any(device.type == "meta" for device, _ in sizes):
-        raise ValueError("the blocks in layer_ids must have floating-point weights in memory, not offloaded or on meta")
-    return sizes.most_common(1)[0][0]
+    if not sizes:
+        raise ValueError("the blocks in layer_ids must have floating-point weights")
+    device, dtype = sizes.most_common(1)[0][0]
+    return _running_device(block, device), dtype
+
+
+def _running_device(module: nn.Module, device: torch.device) -> torch.device:
+    """accelerate keeps an offloaded weight on meta, and brings it to its hook's device for each call."""
+    hooks = (getattr(each, "_hf_hook", None) for each in module.modules()) if device.type == "meta" else ()
+    devices = (getattr(hook, "execution_device", None) for each in hooks for hook in getattr(each, "hooks", [each]))
+    device = torch.device(next((each for each in devices if each is not None), device))
+    if device.type == "meta":
+        raise ValueError(f"model must have its weights, but those of its {type(module).__name__} are on meta")
+    return device
 
 
 def embedding_weight(model: Any) -> Tensor:
@@ -118,7 +146,7 @@ def _first_block_arguments(
         given = dict(zip(positional_names(module), args, strict=False)) | kwargs
         has_ids = given.get("input_ids") is not None and given.get("inputs_embeds") is None
         takes_any = inspect.getfullargspec(inspect.unwrap(module.forward)).varkw is not None
-        return (args, kwargs | {_PROBE_KEYWORD: module}) if has_ids and takes_any else None
+        return (args, kwargs | {_PROBE_KEYWORD: around.index(module)}) if has_ids and takes_any else None
 
     def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise _ReachedBlock(args, kwargs)

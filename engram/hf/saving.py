@@ -1,164 +1,119 @@
-"""`save_engram` and `load_engram`."""
+"""`save_engram`, and what every kind of save checks and states."""
 
 import os
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from engram.config import EngramConfig
-from engram.dispatch.routing import is_dtensor
-from engram.hf.adding import DTYPES, Model, build_layers, check_fit, tell_wrappers, train_only_table, vacant_decoder
-from engram.hf.checkpoints import read_memory
-from engram.hf.decoder import Decoder, embedding_weight, find_blocks, find_model, placement
-from engram.hf.folder import Saved, write_folder
-from engram.hf.hooks import attach, runs_its_layer
-from engram.hf.origin import find_origin
-from engram.modules.layer import Engram
-from engram.offload.quantizing import quantize_as_saved
+from engram.hf import adapters, base_model, hooks, weights
+from engram.hf.decoder import embedding_weight, find_blocks, find_model
+from engram.hf.folder import write_folder
+from engram.offload.mapped import MappedTable
+from engram.saved_memory import MODEL_CONFIG, Record, find_problems
 
 
 def save_engram(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Write what `add_engram` added, and nothing of the base. An interrupted save leaves the last one whole.
+    """Write what `add_engram` added, and a fingerprint of the base. An interrupted save leaves the last one whole.
 
-    Other files in `folder` are left alone. If the model is sharded, call this on every rank.
+    It warns if the base is no longer what its name loads. If the model is sharded, call it on every rank.
     """
-    layers = find_layers(model)
-    if not layers:
+    if not hooks.has_memory(find_model(model)):
         raise ValueError("model must have layers from add_engram, but has none. A fused model uses save_pretrained.")
-    _save(find_model(model), layers, _state_dict(layers), Path(folder))
+    check_layers(model, None)
+    record = save_without_base(model, Path(folder), None, True)
+    if record.base_name and not (dist.is_initialized() and dist.get_rank()):
+        trust = type(find_model(model)).is_remote_code()  # it is running already
+        try:
+            adapters.check_saved(Path(folder), record)
+            found = base_model.differing_in_files(
+                record, record.base_name, local_files_only=True, trust_remote_code=trust
+            )
+            problem = f"{len(found)} weights differ, such as {min(found)}" if found else ""
+        except Exception as error:  # whatever keeps it from loading; the save itself is done
+            problem = str(error)
+        if problem:
+            warnings.warn(
+                f"the base is not what {record.base_name} loads ({problem}), so from_pretrained will refuse {folder}. "
+                "To keep the base as it is now, call model.save_pretrained.",
+                stacklevel=2,
+            )
 
 
-def save_beside_adapter(model: nn.Module, folder: Path, state_dict: dict[str, Tensor] | None) -> None:
-    """Save all but the adapters that peft put inside the layers. A sharded model's `state_dict` is gathered already."""
-    layers = find_layers(model)
-    paths = {module: path for path, module in model.named_modules()}
-    tensors = {}
+def save_beside_adapter(model: nn.Module, folder: Path, state_dict: Any, is_main_process: bool) -> Record:
+    """Adapters that peft put inside the layers are peft's to save."""
+    check_layers(model, state_dict, allow_adapters=True)
+    return save_without_base(model, folder, state_dict, is_main_process)
+
+
+def save_without_base(model: nn.Module, folder: Path, state_dict: Any, is_main_process: bool) -> Record:
+    layers, record, tensors = weights.find_layers(model), describe(model), {}
+    if (folder / MODEL_CONFIG).is_file():  # transformers would take the base from here too
+        record = record._replace(base_name=str(folder.absolute()))
     for layer in layers:
-        plain = Engram(layer.config, layer.layer_id, token_map=layer.hasher.token_map, device="meta").state_dict()
-        for key, own in layer.state_dict().items():
-            if (name := key.replace(".base_layer.", ".")) in plain:
-                tensors[f"{layer.layer_id}.{name}"] = (state_dict or {}).get(f"{paths[layer]}.{key}", own)
-    _save(find_model(model), layers, tensors, folder)
+        state = weights.state_of(layer, model, state_dict)
+        for name, key in weights.own_keys(layer).items():
+            tensors[f"{layer.layer_id}.{name}"] = weights.whole(state[key], layer, key)
+    stated = base_model.fingerprint(model, record.base_name, state_dict)
+    record = record._replace(fingerprint=stated | {"adapters": adapters.checksums(model, state_dict)})
+    if is_main_process:
+        write_folder(folder, layers[0].config, record, tensors, hooks.find_state(model).tokenizer)
+    return record
 
 
-def _save(base: PreTrainedModel, layers: list[Engram], tensors: dict[str, Tensor], folder: Path) -> None:
-    _, blocks = find_blocks(base)
-    config = layers[0].config
-    _check_blocks(blocks, config)
-    tensors = {key: _whole(tensor) for key, tensor in tensors.items()}
-    if problems := _find_problems(config, tensors):
-        raise ValueError(f"the Engram layers were changed, and load_engram could not rebuild them: {problems}")
-    embeddings, origin = embedding_weight(base), find_origin(base, layers)
-    write_folder(
-        folder,
-        Saved(base.config.model_type, len(blocks), len(embeddings), str(embeddings.dtype), config, tensors, origin),
+def describe(model: nn.Module) -> Record:
+    base = find_model(model)
+    name, embeddings = str(base.name_or_path or ""), embedding_weight(base)
+    classes = (each.__name__ for each in type(base).__mro__ if each.__module__.startswith("transformers.models."))
+    return Record(
+        model_type=base.config.model_type,
+        blocks=len(find_blocks(base)[1]),
+        base_vocab_size=getattr(embeddings, "ds_shape", embeddings.shape)[0],
+        base_dtype=str(embeddings.dtype),
+        base_name=os.path.abspath(name) if os.path.isdir(name) else name,
+        base_class=next(classes, type(base).__name__),
+        has_tokenizer=hooks.find_state(model).tokenizer is not None,
+        **weights.what_trains(model),
     )
 
 
-def find_layers(model: nn.Module) -> list[Engram]:
-    """The layers that `add_engram` added."""
-    _, blocks = find_blocks(find_model(model))
-    return [_active_layer(block.engram) for block in blocks if hasattr(block, "engram")]
-
-
-def load_engram(base: Model, folder: str | os.PathLike[str]) -> Model:
-    """Add the saved layers to `base`, in place, and return it. On an error it is left as it was.
-
-    `folder` is from `save_engram`, `save_pretrained` or a `Trainer`. Only the memory is taken from it.
-
-    Weights keep their saved dtype, unless the base has another dtype than at the save and theirs can't hold it.
-    """
-    add_saved(vacant_decoder(base), read_memory(Path(folder)), Path(folder))
-    tell_wrappers(base)
-    return base
-
-
-def add_saved(decoder: Decoder, saved: Saved, folder: Path) -> None:
-    try:
-        check_fit(decoder, saved.config, saved.vocab_size)
-    except ValueError as error:
-        raise ValueError(f"{folder} was saved from another base: {error}") from None
-    if (decoder.model.config.model_type, len(decoder.blocks)) != (saved.model_type, saved.blocks):
-        raise ValueError(
-            f"{folder} was saved from another base: {saved.model_type!r} with {saved.blocks} blocks, "
-            f"but got {decoder.model.config.model_type!r} with {len(decoder.blocks)}"
-        )
-    if problems := _find_problems(saved.config, saved.tensors):
-        raise ValueError(f"the config in {folder} doesn't describe the weights there: {problems}")
-    dtype = saved.tensors[f"{saved.config.layer_ids[0]}.projection.weight"].dtype
-    layers = build_layers(decoder, saved.config, _token_map(saved.config, saved.tensors), dtype)
+def check_layers(model: nn.Module, state_dict: Mapping[str, Tensor] | None, allow_adapters: bool = False) -> None:
+    """Refuse layers that a load could not rebuild."""
+    layers = weights.find_layers(model)
+    tensors: dict[str, Tensor] = {}
+    _check_blocks(find_blocks(find_model(model))[1], layers[0].config if layers else None)
     for layer in layers:
-        quantize_as_saved(layer, saved.tensors, f"{layer.layer_id}.")
-        _give_saved_dtypes(layer, saved, decoder)
-        if saved.origin.table_only:
-            train_only_table(layer)
-    by_id(layers).load_state_dict(saved.tensors)
-    attach(decoder, layers)
+        if isinstance(layer.table, MappedTable):
+            raise ValueError(
+                f"layer {layer.layer_id}'s table is mapped from {layer.table.path}, so a save would lack it. "
+                "Save the model before map_table."
+            )
+        state = weights.state_of(layer, model, state_dict)
+        keys = weights.own_keys(layer) if allow_adapters else {key: key for key in state}
+        tensors |= {f"{layer.layer_id}.{name}": state[key] for name, key in keys.items()}
+    # The layers were built with their maps, whose values may be out of reach here.
+    maps = {key: each.new_zeros(each.shape, device="cpu") for key, each in tensors.items() if "token_map" in key}
+    if problems := find_problems(layers[0].config, tensors | maps):
+        raise ValueError(f"the Engram layers were changed, and load_engram could not rebuild them: {problems}")
 
 
-def _check_blocks(blocks: nn.ModuleList, config: EngramConfig) -> None:
+def _check_blocks(blocks: nn.ModuleList, config: EngramConfig | None) -> None:
     """A load puts each layer before the block of its id, so that must be where it runs now."""
     places = {
-        position: _active_layer(block.engram)
+        position: weights.running_layer(block.engram)
         for position, block in enumerate(blocks)
-        if hasattr(block, "engram") and runs_its_layer(block)
+        if hasattr(block, "engram") and hooks.runs_its_layer(block)
     }
     found = {position: layer.layer_id for position, layer in places.items()}
-    if found != {layer_id: layer_id for layer_id in config.layer_ids}:
+    if config is None or found != {layer_id: layer_id for layer_id in config.layer_ids}:
         running = ", ".join(f"layer {layer_id} before block {position}" for position, layer_id in found.items())
         raise ValueError(
             f"the model's blocks were moved, removed or replaced after add_engram, so load_engram could not rebuild "
-            f"it: layer_ids is {config.layer_ids}, but it runs {running or 'no layer'}. Edit the blocks first."
+            f"it: it runs {running or 'no layer'}. Edit the blocks first."
         )
     if any(layer.config != config or not layer.residual for layer in places.values()):
         raise ValueError("the Engram layers must share one config and keep residual=True, as add_engram made them")
-
-
-def _give_saved_dtypes(layer: Engram, saved: Saved, decoder: Decoder) -> None:
-    same_base = saved.base_dtype == str(embedding_weight(decoder.model).dtype)
-    _, block_dtype = placement(decoder.blocks[layer.layer_id])
-    for name, parameter in layer.named_parameters():
-        dtype = saved.tensors[f"{layer.layer_id}.{name}"].dtype
-        parameter.data = parameter.data.to(dtype if same_base else torch.promote_types(dtype, block_dtype))
-
-
-def _active_layer(layer: Any) -> Engram:
-    """peft's `modules_to_save` trains a copy."""
-    if isinstance(layer, Engram):
-        return layer
-    copies = [layer.modules_to_save[name] for name in layer.active_adapters if name in layer.modules_to_save]
-    return copies[0] if copies else layer.original_module
-
-
-def by_id(layers: list[Engram]) -> nn.ModuleDict:
-    return nn.ModuleDict({str(layer.layer_id): layer for layer in layers})
-
-
-def _state_dict(layers: list[Engram]) -> dict[str, Tensor]:
-    return by_id(layers).state_dict()
-
-
-def _whole(tensor: Any) -> Tensor:
-    return (tensor.full_tensor() if is_dtensor(tensor) else tensor).cpu().contiguous()
-
-
-def _token_map(config: EngramConfig, tensors: dict[str, Tensor]) -> Tensor | None:
-    return tensors.get(f"{config.layer_ids[0]}.hasher.token_map")
-
-
-def _find_problems(config: EngramConfig, tensors: dict[str, Tensor]) -> str:
-    token_map = _token_map(config, tensors)
-    layers = [Engram(config, i, token_map=token_map, device="meta") for i in config.layer_ids]
-    expected = _state_dict([quantize_as_saved(layer, tensors, f"{layer.layer_id}.") for layer in layers])
-    problems = [f"{key} is not expected" for key in tensors if key not in expected]
-    for key, like in expected.items():
-        if key not in tensors:
-            problems.append(f"{key} is missing")
-        elif tensors[key].shape != like.shape:
-            problems.append(f"{key} must have shape {list(like.shape)}, but got {list(tensors[key].shape)}")
-        elif like.is_floating_point() and tensors[key].dtype not in DTYPES:
-            problems.append(f"{key} must be a float of 16 bits or more, but got {tensors[key].dtype}")
-    return "; ".join(problems)

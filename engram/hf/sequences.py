@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
@@ -51,6 +52,28 @@ def read_sequences(given: dict[str, Any], config: Any, cache: Cache | None, past
     return Sequences(*(each if each is None or each.shape == ids.shape else each.expand(ids.shape) for each in found))
 
 
+@torch.compiler.disable
+def split_documents(given: dict[str, Any], mesh: Any, layout: str, device: torch.device) -> Tensor | None:
+    """`seq_idx` under `context_parallel`, where all ranks must give a document the same number."""
+    shape, mask, positions = given["input_ids"].shape, given.get("attention_mask"), given.get("position_ids")
+    if (seq_idx := given.get("seq_idx")) is not None:
+        return seq_idx.to(device).expand(shape)
+    is_padding = isinstance(mask, Tensor) and mask.ndim == 2
+    if given.get("cu_seq_lens_q") is not None or not (mask is None or is_padding):
+        raise ValueError("under context_parallel, Engram needs seq_idx, numbered before the split, to find documents")
+    if is_padding or (positions := _counting_positions(positions)) is None:
+        return None
+    rank, index = mesh.get_local_rank(), torch.arange(shape[1], device=device)
+    if layout == "zigzag":
+        half = shape[1] // 2
+        index += torch.where(index < half, rank, 2 * mesh.size() - 2 - rank) * half
+    else:
+        lengths = index.new_empty(mesh.size())
+        dist.all_gather(list(lengths.split(1)), index.new_full((1,), shape[1]), mesh.get_group())
+        index += lengths[:rank].sum()
+    return (index - positions.to(device)).expand(shape)  # where each token's document begins
+
+
 def _widest_mask(masks: dict[str, Any], layer_types: list[str]) -> tuple[Any, int]:
     for kind in ("full_attention", "sliding_attention"):
         if kind in masks and kind in layer_types:
@@ -84,11 +107,15 @@ def _read_matrix(mask: Tensor, own: Tensor) -> Sequences:
     return Sequences(real, starts, skips)
 
 
-def _position_jumps(position_ids: Tensor | None) -> Tensor | None:
+def _counting_positions(position_ids: Tensor | None) -> Tensor | None:
+    """Multimodal rotary positions jump inside a sequence. Where there are four rows, the first counts tokens."""
     if position_ids is not None and position_ids.ndim == 3:
-        # Multimodal rotary positions jump inside a sequence. Where there are four rows, the first counts tokens.
-        position_ids = position_ids[0] if len(position_ids) == 4 else None
-    if position_ids is None or position_ids.shape[-1] == 1:
+        return position_ids[0] if len(position_ids) == 4 else None
+    return position_ids
+
+
+def _position_jumps(position_ids: Tensor | None) -> Tensor | None:
+    if (position_ids := _counting_positions(position_ids)) is None or position_ids.shape[-1] == 1:
         return None
     return F.pad(position_ids.diff() != 1, (1, 0))
 

@@ -108,7 +108,7 @@ class SavedTensors(Mapping[str, FileTensor]):
         return len(self._files)
 
 
-def locator_for(folder: str | os.PathLike[str]) -> Locate:
+def locator_for(folder: str | os.PathLike[str], revision: str | None = None, **hub_options: Any) -> Locate:
     """For a model's folder, or failing that its Hub id."""
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a path or a Hub id, but got {type(folder).__name__}")
@@ -116,7 +116,7 @@ def locator_for(folder: str | os.PathLike[str]) -> Locate:
         root = Path(folder).absolute()
         return lambda name: _existing(root / name)
     if isinstance(folder, str) and _HUB_ID.fullmatch(folder):
-        return _HubModel(folder).fetch
+        return _HubModel(folder, revision, hub_options).fetch
     raise FileNotFoundError(
         f"folder must be a model's folder, or a Hub id such as 'owner/name', but got {str(folder)!r}"
     )
@@ -133,8 +133,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class _HubModel:
-    def __init__(self, repository: str) -> None:
-        self._repository = repository
+    def __init__(self, repository: str, revision: str | None, options: dict[str, Any]) -> None:
+        self._repository, self._revision, self._options = repository, revision, options
         self._commit: str | None = None  # that of the first file, so that all belong together
 
     def fetch(self, name: str) -> Path:
@@ -145,10 +145,12 @@ class _HubModel:
                 f"{self._repository} is no folder, and a Hub id needs huggingface_hub: pip install 'engram-gate[hf]'"
             ) from error
         try:
-            path = Path(hf_hub_download(self._repository, name, revision=self._commit))
+            path = Path(
+                hf_hub_download(self._repository, name, revision=self._commit or self._revision, **self._options)
+            )
         except (errors.EntryNotFoundError, errors.RepositoryNotFoundError) as error:
             raise FileNotFoundError(f"{self._repository} is no folder, and the Hub gave no {name}: {error}") from error
-        self._commit = self._commit or path.parent.name
+        self._commit = self._commit or path.parents[len(Path(name).parts) - 1].name
         return path
 
 

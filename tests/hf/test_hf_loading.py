@@ -2,11 +2,10 @@ import copy
 import json
 import pickle
 import shutil
-import warnings
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from engram import Engram
@@ -83,37 +82,18 @@ def test_what_cant_be_loaded_says_why(tmp_path):
     save_engram(trained_model(), tmp_path / "nameless")
     with pytest.raises(ValueError, match=r"doesn't name its base.*load_engram"):
         from_pretrained(tmp_path / "nameless")
-    with pytest.raises(FileNotFoundError, match="there is no"):
+    with pytest.raises(FileNotFoundError, match="must be a model's folder"):
         from_pretrained(tmp_path / "missing")
     model = named_model(tmp_path, freeze_base=False)
     with pytest.raises(FileNotFoundError, match="no Engram memory"):
         from_pretrained(tmp_path / "base")
     save_engram(model, tmp_path / "both")
-    with pytest.warns(UserWarning, match="other weights could train"):
-        from_pretrained(tmp_path / "both")
     model.save_pretrained(tmp_path / "both")
     assert torch.equal(logits(from_pretrained(tmp_path / "both")), logits(model))
     layers_of(model)[0].table.reset_parameters()
     save_engram(model, tmp_path / "both")
     with pytest.raises(ValueError, match="two different memories"):
         from_pretrained(tmp_path / "both")
-
-
-def test_plain_transformers_is_told_how(tmp_path):
-    named_model(tmp_path).save_pretrained(tmp_path / "saved")
-    with pytest.warns(UserWarning, match=r"engram\.hf\.from_pretrained\(.*saved") as caught:
-        bare = AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
-    assert len(caught) == 1
-    assert torch.equal(logits(bare), logits(base_model()))
-    assert "added_engram" not in bare.config.to_dict()
-
-
-def test_models_that_shared_a_config_keep_their_own_records():
-    first = base_model()
-    second = type(first)(first.config)
-    add_engram(first, memory_config())
-    assert "added_engram" not in second.config.to_dict()
-    assert first.model.layers[0].self_attn.config is first.config
 
 
 @pytest.mark.parametrize("order", ["peft first", "modules_to_save", "frozen", "all-linear"])
@@ -131,10 +111,6 @@ def test_a_folder_of_peft(tmp_path, order):
     loaded = from_pretrained(tmp_path / "saved", is_trainable=True)
     assert torch.equal(logits(loaded), logits(model))
     assert list(gradients(loaded)) == list(gradients(model))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        PeftModel.from_pretrained(base_model(), tmp_path / "saved")
-    assert any("engram.hf.from_pretrained" in str(each.message) for each in caught)
 
 
 def test_a_model_with_layers_of_its_own_is_left_alone(tmp_path):
@@ -158,6 +134,15 @@ def test_disabling_gives_the_base_until_the_block_ends():
         raise KeyError
     assert torch.equal(logits(model), before)
     assert not torch.allclose(before, logits(base))
+
+
+def test_blocks_that_overlap_as_two_threads_do():
+    model, base = trained_model(), base_model()
+    before, first, second = logits(model), disable_engram(model), disable_engram(model)
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert torch.equal(logits(model), logits(base))
+    second.__exit__(None, None, None)
+    assert torch.equal(logits(model), before)
 
 
 def test_a_compiled_model_follows_the_switch():
@@ -191,7 +176,7 @@ def test_a_folder_with_no_base_name_loads_beside_its_base(tmp_path):
     model = trained_model()
     save_engram(model, tmp_path / "memory")
     fields = json.loads((tmp_path / "memory" / "engram.json").read_text())
-    old = {key: value for key, value in fields.items() if not key.startswith(("base_", "table_"))}
+    old = {key: value for key, value in fields.items() if not key.startswith(("base_", "train", "has_", "fingerprint"))}
     (tmp_path / "memory" / "engram.json").write_text(json.dumps(old))
     base_model().save_pretrained(shutil.copytree(tmp_path / "memory", tmp_path / "all"))
     assert torch.equal(logits(from_pretrained(tmp_path / "all")), logits(model))

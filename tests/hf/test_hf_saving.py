@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import engram.hf.folder
+from engram import saved_memory
 from engram.hf import add_engram, load_engram, save_engram
 from tests.hf.models import (
     FAMILIES,
@@ -98,7 +98,7 @@ def test_a_save_that_stops_anywhere_leaves_a_whole_one(saved, tmp_path_factory, 
 @pytest.mark.parametrize(
     ("owner", "step"),
     [
-        *((engram.hf.folder, step) for step in ("_parse_index", "_sha256", "load_file")),
+        *((saved_memory, step) for step in ("_parse", "sha256", "_mapped")),
         (torch.UntypedStorage, "from_file"),
     ],
 )
@@ -141,7 +141,7 @@ def assert_refused(base, folder, message, error=ValueError):
         ("*.safetensors", lambda data: data[:-1], r"safetensors is truncated"),
         ("*.safetensors", lambda data: b"", r"safetensors is truncated"),
         ("*.safetensors", lambda data: data[:-4] + bytes(4), "damaged"),
-        ("*.json", lambda data: data[:100], r"engram\.json: the file is truncated"),
+        ("*.json", lambda data: data[:100], r"engram\.json is truncated"),
         ("*.json", lambda data: b"[]", "must hold a JSON object"),
     ],
 )
@@ -195,6 +195,8 @@ def test_missing_and_doubled_things(saved):
         load_engram(trained_model(), saved)
     with pytest.raises(ValueError, match="must have layers from add_engram"):
         save_engram(base_model(), saved)
-    assert_refused(base_model(), saved / "nowhere", r"there is no .*engram\.json", FileNotFoundError)
+    assert_refused(base_model(), saved / "nowhere", "must be a model's folder", FileNotFoundError)
+    (saved / "empty").mkdir()
+    assert_refused(base_model(), saved / "empty", r"there is no .*engram\.json", FileNotFoundError)
     weights_file(saved).unlink()
     assert_refused(base_model(), saved, "safetensors is missing", FileNotFoundError)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from engram.hf import add_engram, load_engram, save_engram
-from engram.hf.sparse_tables import unpack
+from engram.saved_memory import unpack
 from tests.hf.models import base_model, gradients, layers_of, letter_tokenizer, memory_config, tokens
 
 pytestmark = pytest.mark.slow

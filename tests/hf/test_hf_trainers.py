@@ -6,6 +6,8 @@ import math
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from engram.hf import add_engram, from_pretrained, load_engram, prepare_trainer, save_engram
@@ -133,7 +135,9 @@ def only_the_memory_learns(model):
 
 def from_checkpoint(base, folder):
     load_engram(base, folder / "memory").save_pretrained(folder / "whole")
-    return from_pretrained(folder / "whole")
+    model = from_pretrained(folder / "whole")
+    layers_of(model)[0].table.reset_parameters()  # so the folder's memory is not the model's
+    return model
 
 
 POLICIES = {
@@ -176,13 +180,40 @@ def test_grpo_starts_with_no_divergence(base, tmp_path):
     assert second > 1e-4
 
 
-def test_a_reference_that_cant_take_the_memory_gives_the_cure(base, tmp_path):
-    trainer = dpo_trainer(load_engram(base, tmp_path / "memory"), tmp_path)
-    trainer.ref_model.config.is_encoder_decoder = True  # as a sharded one is, it is refused
-    with pytest.warns(UserWarning, match=r"ref_model=copy\.deepcopy\(model\)"):
-        trainer.ref_model(IDS, use_cache=False)
-    cured = dpo_trainer(model := from_checkpoint(base_model(), tmp_path), tmp_path, ref_model=copy.deepcopy(model))
+@pytest.fixture
+def mesh(tmp_path):
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield torch.distributed.init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
+
+
+def test_a_reference_that_trl_shards_has_the_memory(base, tmp_path, mesh, monkeypatch):
+    """`Trainer` turns FSDP on only beside an accelerator, so the step in which TRL shards is replaced."""
+    monkeypatch.setattr("accelerate.Accelerator.prepare_model", lambda _, model, **__: fully_shard(model, mesh=mesh))
+    reference = dpo_trainer(load_engram(base, tmp_path / "memory"), tmp_path).ref_model
+    assert isinstance(table_parameters(reference)[0], DTensor)
+    assert torch.equal(reference(IDS).logits, trained_model()(IDS).logits)
+
+
+def test_a_reference_that_is_loaded_sharded_is_refused(base, tmp_path, mesh, monkeypatch):
+    model = load_engram(base, tmp_path / "memory")
+    sharded = fully_shard(base_model(), mesh=mesh)
+    monkeypatch.setattr("trl.trainer.dpo_trainer.create_model_from_path", lambda *_, **__: sharded)
+    with pytest.raises(ValueError, match=r"ref_model=copy\.deepcopy\(model\)"):
+        dpo_trainer(model, tmp_path)
+    own = base_model()
+    assert not layers_of(dpo_trainer(model, tmp_path, ref_model=own).ref_model)
+    cured = dpo_trainer(model, tmp_path, ref_model=copy.deepcopy(model))
     assert logged(cured, "loss")[0] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_an_offloaded_reference_has_the_memory(base, tmp_path, monkeypatch):
+    from accelerate import cpu_offload
+
+    monkeypatch.setattr("trl.trainer.dpo_trainer.create_model_from_path", lambda *_, **__: cpu_offload(base_model()))
+    monkeypatch.setattr("accelerate.Accelerator.prepare_model", lambda _, model, **__: model)
+    reference = dpo_trainer(load_engram(base, tmp_path / "memory"), tmp_path).ref_model
+    assert torch.equal(reference(IDS).logits, trained_model()(IDS).logits)
 
 
 def test_disable_adapter_disables_a_memory_only_if_it_trains():

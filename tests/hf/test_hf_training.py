@@ -4,12 +4,14 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from transformers import DataCollatorWithFlattening, StaticCache, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, StaticCache, Trainer, TrainingArguments
 
-from engram.hf import add_engram, load_engram, save_engram
+from engram.distributed import context_parallel
+from engram.hf import add_engram, from_pretrained, load_engram, save_engram
 from tests.hf.models import (
     FAMILIES,
     assert_same,
@@ -106,11 +108,7 @@ def test_lora_beside_it(engram_first, tmp_path):
 def test_peft_drops_nothing_silently(tmp_path):
     with pytest.warns(UserWarning, match="frozen and untrained"):
         lora(frozen_base()).train()(tokens())
-    unknown = lora(base_model())
-    add_engram(unknown.get_base_model(), memory_config())
-    with pytest.warns(UserWarning, match="leave Engram out"):
-        unknown.save_pretrained(tmp_path, save_embedding_layers=False)
-    with pytest.warns(UserWarning, match="its table is empty"):
+    with pytest.warns(UserWarning, match="table stays empty"):
         lora(add_engram(base_model(), memory_config(), table_only=True)).train()(tokens())
     with pytest.raises(ValueError, match=r"could not rebuild them: .*lora_A"):
         save_engram(get_peft_model(trained_model(), LoraConfig(target_modules="all-linear")), tmp_path)
@@ -131,7 +129,7 @@ def test_lora_on_every_linear_layer(modules_to_save, tmp_path):
     assert losses[-1] < losses[0] - 0.3
     assert all(grad.any() for grad in gradients(model).values())
     assert any(".engram." in name for name in gradients(model))
-    assert sum("table stays random" in str(each.message) for each in caught) == (0 if modules_to_save else 2)
+    assert sum("table stays random" in str(each.message) for each in caught) == (0 if modules_to_save else 1)
 
     logits, ids = model.eval()(**batch).logits, batch["input_ids"]
     beside = model.generate(**batch, inputs_embeds=model.get_input_embeddings()(ids), max_new_tokens=2)
@@ -174,6 +172,42 @@ def test_a_static_cache_decodes_in_one_graph(compiler):
     assert [layer.values.data_ptr() for layer in cache.layers] == addresses
 
 
+def check_sharded_adapter(rank, folder):
+    model = trained_model(base=lora(AutoModelForCausalLM.from_pretrained(folder / "base")))
+    for module in (*model.get_base_model().model.layers, model):
+        fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
+    model.save_pretrained(folder / "adapter", is_main_process=rank == 0)
+    gathered = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    if rank == 0:  # as `Trainer` does it
+        model.save_pretrained(folder / "gathered", state_dict=gathered)
+    with pytest.raises(ValueError, match="lacks the sharded Engram memory"):  # as accelerate resumes
+        set_peft_model_state_dict(model, get_peft_model_state_dict(model))
+
+
+def check_split_documents(rank):
+    """What the memory hands to the first block, whose attention is not split here."""
+    mesh, ids = dist.init_device_mesh("cpu", (2,)), tokens(1, 16)
+
+    def first_hidden(model, **arguments):
+        seen = []
+        with layers_of(model)[0].register_forward_hook(lambda *call: seen.append(call[-1])):
+            model(**arguments, use_cache=False)
+        return seen[0]
+
+    shares = {"contiguous": [range(7), range(7, 16)], "zigzag": [[0, 1, 2, 3, 12, 13, 14, 15], range(4, 12)]}
+    for lengths in ([3, 7, 6], [7, 9], [16]):
+        positions = torch.cat([torch.arange(each) for each in lengths])[None]
+        expected = first_hidden(trained_model(), input_ids=ids, position_ids=positions)
+        for layout, share in shares.items():
+            model, own = trained_model(), list(share[rank])
+            for layer in layers_of(model):
+                context_parallel(layer, mesh, layout=layout)
+            for given in ({"position_ids": positions[:, own]}, {"seq_idx": (positions == 0).cumsum(1)[:, own]}):
+                assert_same(first_hidden(model, input_ids=ids[:, own], **given), expected[:, own])
+    with pytest.raises(ValueError, match="needs seq_idx"):
+        model(ids[:, own], cu_seq_lens_q=torch.tensor([0, 8]), use_cache=False)
+
+
 def two_ranks(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     ids, alone = tokens(4), trained_model().train()
@@ -185,12 +219,18 @@ def two_ranks(rank, folder):
     assert_same(gradients(wrapped.module), gradients(alone))
     save_engram(wrapped, folder / "ddp")
 
-    sharded = trained_model().train()
+    sharded = trained_model(base=AutoModelForCausalLM.from_pretrained(folder / "base")).train()
     for module in (*sharded.model.layers, sharded):
         fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
     loss_of(sharded, {"input_ids": ids.chunk(2)[rank]}).backward()
     assert_same({name: grad.full_tensor() for name, grad in gradients(sharded).items()}, gradients(alone))
-    save_engram(sharded, folder / "fsdp")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the base is not")
+        save_engram(sharded, folder / "fsdp")
+    with pytest.raises(ValueError, match="gathered state_dict"):
+        sharded.save_pretrained(folder / "refused")
+    check_sharded_adapter(rank, folder)
+    check_split_documents(rank)
 
     # FSDP2 wants one dtype among the trained weights of a unit.
     for frozen in (True, False):
@@ -213,8 +253,8 @@ def two_ranks(rank, folder):
 
 
 def test_ddp_and_fsdp(tmp_path):
+    base_model().save_pretrained(tmp_path / "base")
     torch.multiprocessing.spawn(two_ranks, (tmp_path,), nprocs=2)
-    for name in ("ddp", "fsdp"):
-        assert torch.equal(
-            load_engram(base_model(), tmp_path / name)(tokens()).logits, trained_model()(tokens()).logits
-        )
+    loaded = [from_pretrained(tmp_path / name) for name in ("fsdp", "adapter", "gathered")]
+    for model in (load_engram(base_model(), tmp_path / "ddp"), *loaded):
+        assert torch.equal(model(tokens()).logits, trained_model()(tokens()).logits)
