@@ -1,7 +1,7 @@
 """Clipping dense, sparse and sharded gradients together."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,11 +11,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from engram import torch_private
-from engram.functional.row_sums import at_least_fp32, counts_without_waiting, summed_parts
+from engram.distributed.rows import as_sharded
+from engram.functional.row_sums import at_least_fp32, counts_without_waiting, mark_summed, sparse_gradient, summed_parts
 from engram.functional.square_sum import square_sum
 
 # Elements. On the CPU, PyTorch's norm takes one thread, and copies 16-bit values to fp32 first.
 _LARGE = 1 << 18
+# Elements. torch_npu's norm first copies all of a call's 16-bit values to fp32.
+_MOST_COPIED = 1 << 26
 
 
 @torch.no_grad()
@@ -42,8 +45,39 @@ def clip_grad_norm_(
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     if not (_is_readable(factor) and factor == 1):
         for group in _alike(_own_memory(grad) for _, grad in grads):
-            torch_private.scale_each(group, factor.to(group[0].device))
+            for each in _factors_for(group[0], factor):
+                torch_private.scale_each(group, each)
     return norm
+
+
+def for_clipping(parameters: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The parameters as `torch.nn.utils.clip_grad_norm_` can take them, for a trainer that insists on calling it.
+
+    A table with a sparse gradient is replaced by a stand-in, whose dense gradient is the memory of the summed rows.
+    """
+    for parameter in parameters:
+        if (grad := parameter.grad) is None or not grad.is_sparse:
+            yield parameter
+            continue
+        rows, values = summed_parts(grad)
+        rows, values = mark_summed(rows, values.to(grad.dtype))
+        grad.data = sparse_gradient(rows, values, len(grad))
+        if isinstance(parameter, DTensor):  # the rows that are left out are zero, so no norm misses them
+            values = as_sharded(values, parameter.device_mesh, parameter.shape)
+        stand_in = values.detach()
+        stand_in.grad = values
+        yield stand_in
+
+
+def _factors_for(grad: Tensor, factor: Tensor) -> list[Tensor]:
+    """An accelerator scales many tensors in one launch only by a factor of their own dtype."""
+    factor = factor.to(grad.device)
+    if counts_without_waiting(grad):
+        return [factor]
+    if grad.dtype is not torch.float16:
+        return [factor.to(grad.dtype)]
+    normal = factor.clamp(min=torch.finfo(torch.float16).tiny)  # a smaller one would lose its digits
+    return [normal.half(), (factor / normal).half()]
 
 
 def _as_group(stages: Any) -> dist.ProcessGroup | None:
@@ -117,9 +151,23 @@ def _square_sum(group: list[Tensor]) -> Tensor:
     ours = [each.is_cpu and each.numel() >= _LARGE and each.is_floating_point() for each in group]
     parts = [square_sum(each) for each, is_ours in zip(group, ours, strict=True) if is_ours]
     if others := [each for each, is_ours in zip(group, ours, strict=True) if not is_ours]:
-        norms = torch_private.norm_of_each(others, torch.promote_types(others[0].dtype, torch.float32))
+        dtype = torch.promote_types(others[0].dtype, torch.float32)
+        batches = [others] if others[0].is_cuda or others[0].dtype is dtype else _in_batches(others)
+        norms = [norm for batch in batches for norm in torch_private.norm_of_each(batch, dtype)]
         parts.append(torch.stack(norms).square().sum())
     return _total(parts)
+
+
+def _in_batches(tensors: list[Tensor]) -> list[list[Tensor]]:
+    batches: list[list[Tensor]] = []
+    room = -1
+    for piece in (piece for each in tensors for piece in each.flatten().split(_MOST_COPIED)):
+        if piece.numel() > room:
+            batches.append([])
+            room = _MOST_COPIED
+        batches[-1].append(piece)
+        room -= piece.numel()
+    return batches
 
 
 def _total(parts: list[Tensor]) -> Tensor:

@@ -1,13 +1,16 @@
 """What a sparse table's training step costs: sums, waits for the device, temporaries and bytes."""
 
+from unittest import mock
+
 import pytest
 import torch
-from torch import bfloat16, float32
+from torch import bfloat16, float16, float32
 
 from benchmarks.harness import peak_memory
+from engram import torch_private
 from engram.kernels.backends import devices
 from engram.modules.table import Table
-from engram.optim import RowAdam, clip_grad_norm_
+from engram.optim import RowAdam, clip_grad_norm_, clipping, for_clipping
 from tests.modules.small_layers import random_inputs, random_layer
 from tests.oracle import assert_close
 from tests.rows.problems import exact_sums, give_gradient, launched, lookups, new_table
@@ -95,3 +98,38 @@ def test_clipping_a_large_padded_gradient(spy, queued, dtype):
     assert_close(clip_grad_norm_(table, 2.0), before.norm())
     assert_close(table.grad.to_dense(), before * 2 / before.norm())
     assert "SquareSum" in launched(CPU)
+
+
+@pytest.mark.parametrize("max_norm", [100, 1e-2])
+@pytest.mark.parametrize("dtype", [bfloat16, float16, float32], ids=str)
+def test_a_device_clips_in_few_launches_and_copies_little(queued, monkeypatch, dtype, max_norm):
+    """In fp16, the smaller factor is a subnormal of a few bits."""
+    monkeypatch.setattr(clipping, "_MOST_COPIED", 1000)
+    weights = [new_table(10, dtype, rows=rows) for rows in (0, 250, *[10] * 20)]
+    for weight in weights:
+        weight.grad = weight.detach() * 1000
+    before = torch.cat([weight.grad for weight in weights]).double()
+    for name in "norm_of_each", "scale_each":
+        monkeypatch.setattr(torch_private, name, mock.Mock(wraps=getattr(torch_private, name)))
+    assert_close(clip_grad_norm_(weights, max_norm), before.norm())
+    after = torch.cat([weight.grad for weight in weights]).double()
+    assert after.norm().item() == pytest.approx(max_norm, rel=max(torch.finfo(dtype).eps, 1e-6))
+    copied = [sum(map(torch.numel, call.args[0])) for call in torch_private.norm_of_each.call_args_list]
+    assert copied == ([4500] if dtype is float32 else [1000] * 4 + [500])
+    factors = [call.args[1].dtype for call in torch_private.scale_each.call_args_list]
+    assert factors == [dtype] * (2 if dtype is float16 else 1)
+
+
+@pytest.mark.parametrize("summed", [False, True])
+def test_pytorch_s_clipping_takes_a_stand_in(summed):
+    table, other, (rows, values) = new_table(8, float32), new_table(3, float32), lookups(8, float32)
+    table.grad, other.grad = (
+        torch.sparse_coo_tensor(rows[None], values, table.shape, check_invariants=True),
+        other.detach().clone(),
+    )
+    if summed:
+        give_gradient(table, rows, values)
+    exact = exact_sums(rows, values)
+    norm = exact.norm().hypot(other.detach().double().norm())
+    assert_close(torch.nn.utils.clip_grad_norm_(for_clipping([table, other]), 2.0), norm)
+    assert_close(table.grad.to_dense(), exact * 2 / norm)
