@@ -70,7 +70,8 @@ def use_everything(layer):
     for _ in range(2):
         layer(HIDDEN, IDS).sum().backward()
     clip_grad_norm_(layer.parameters(), 1.0)
-    for optimizer in RowAdam, functools.partial(RowAdam, row_wise=True), Sinkhorn:
+    row_wise = [functools.partial(RowAdam, betas=(beta1, 0.9), row_wise=True) for beta1 in (0, 0.9)]
+    for optimizer in RowAdam, *row_wise, Sinkhorn:
         optimizer([layer.table.weight], lr=0.1).step()
     with torch.no_grad():
         pool, slots = layer.new_pool(4), torch.arange(3)

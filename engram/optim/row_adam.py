@@ -57,13 +57,6 @@ class RowAdam(TableOptimizer):
                 self.state[table] |= self._missing_buffers(table, group, {})
         return super().state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A group that was saved without `row_wise` or `stochastic_rounding` keeps this optimizer's."""
-        flags = [{name: group[name] for name in _FLAGS if name in group} for group in self.param_groups]
-        super().load_state_dict(state_dict)
-        for group, own in zip(self.param_groups, flags, strict=True):
-            group.update(own | group)
-
     def _check_options(self, group: Group) -> None:
         betas, eps = group["betas"], group["eps"]
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):

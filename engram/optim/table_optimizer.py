@@ -16,6 +16,8 @@ from engram.kernels.contract import compute_dtype
 Group = dict[str, Any]
 State = dict[str, Any]
 
+_KEPT = "row_wise", "stochastic_rounding", "lr_scale"
+
 
 class TableOptimizer(torch.optim.Optimizer):
     """A table's state is its count of steps, and the tensors that `_new_buffers` makes."""
@@ -72,7 +74,10 @@ class TableOptimizer(torch.optim.Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load as any optimizer does, but without rounding the state to its table's dtype."""
+        """Load as any optimizer does, but without rounding the state to its table's dtype.
+
+        A group keeps those of `row_wise`, `stochastic_rounding` and `lr_scale` that it was saved without.
+        """
         keys = [(key, group) for group in state_dict["param_groups"] for key in group["params"]]
         tables = [(table, group) for group in self.param_groups for table in group["params"]]
         if len(keys) != len(tables):
@@ -88,7 +93,10 @@ class TableOptimizer(torch.optim.Optimizer):
                     raise ValueError(f"{name} must have shape {[*buffer.shape]}, but got {[*shape]}. {cure}")
             loads.append((table, state, saved))
 
+        kept = [{name: group[name] for name in _KEPT if name in group} for group in self.param_groups]
         super().load_state_dict({**state_dict, "state": {}})
+        for group, own in zip(self.param_groups, kept, strict=True):
+            group.update(own | group)
         for table, state, saved in loads:
             self.state[table] = state
             self._step_count(table).fill_(int(saved.get("step", 0)))  # in place, for a captured graph holds these

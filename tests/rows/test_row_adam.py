@@ -224,10 +224,13 @@ def test_a_state_loads_only_with_its_row_wise_and_keeps_the_new_options():
     table = new_table(8, bfloat16)
     with pytest.raises(ValueError, match=r"exp_avg_sq must have shape \[90, 1\], but got \[90, 8\]"):
         RowAdam([table], row_wise=True).load_state_dict(RowAdam([table]).state_dict())
-    optimizer, saved = RowAdam([table], stochastic_rounding=False), RowAdam([table]).state_dict()
+    optimizer, saved = (
+        RowAdam([{"params": table, "lr_scale": 5}], stochastic_rounding=False),
+        RowAdam([table]).state_dict(),
+    )
     assert saved["param_groups"][0].keys() == {"params", "lr", "betas", "eps"}  # as in release 1
     optimizer.load_state_dict(saved)
-    assert optimizer.param_groups[0]["stochastic_rounding"] is False
+    assert optimizer.param_groups[0]["stochastic_rounding"] is False and optimizer.param_groups[0]["lr_scale"] == 5
 
 
 def with_rows(*rows):
