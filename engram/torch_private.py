@@ -1,6 +1,7 @@
 """Every private PyTorch API that the package uses, so that a new release of torch has one place to break."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -193,3 +194,41 @@ def ignore_in_ddp(model: nn.Module, names: list[str]) -> None:
     """Add to the parameters and buffers that DDP leaves alone."""
     names = sorted({*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names})
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
+
+
+def has_communication_hook(ddp: Any) -> bool:
+    return "comm_hook" in ddp._get_ddp_logging_data()
+
+
+def process_group_named(name: Any) -> "torch.distributed.ProcessGroup":
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def ignore_in_fsdp(module: nn.Module) -> None:
+    """FSDP2 passes by a module that is marked as another of PyTorch's wrappers'."""
+    from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
+
+    vars(module).setdefault(REGISTRY_KEY, {})["replicate"] = RegistryItem()
+
+
+def taken_by_fsdp(module: nn.Module) -> set[nn.Parameter]:
+    """For a module's `buffers`. FSDP2 has no hook that runs before it shards, so only the caller tells."""
+    caller = sys._getframe(2)
+    if caller.f_code.co_name != "_get_managed_states":
+        return set()
+    return {*module.parameters(recurse=False)} - {*caller.f_locals.get("ignored_params", ())}
+
+
+def fsdp_modules() -> list[nn.Module]:
+    from torch.distributed._composable_state import _module_state_mapping
+
+    return [module for module in _module_state_mapping if hasattr(module, "_get_fsdp_state")]
+
+
+def fsdp_reductions(module: Any) -> list[tuple[int, float]]:
+    """For each group of its own weights, the number of ranks whose gradients are summed, and the sum's divisor."""
+    state = module._get_fsdp_state()
+    groups = (
+        state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else filter(None, [state._fsdp_param_group])
+    )
+    return [(ranks := group.mesh_info.mesh.size(), group.gradient_divide_factor or ranks) for group in groups]

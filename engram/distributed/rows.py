@@ -1,5 +1,7 @@
 """Which rank holds which rows. They are split over a mesh's last dimension, and repeated over the one before it."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -28,8 +30,8 @@ def by_row(mesh: DeviceMesh) -> tuple[Placement, ...]:
     return *[Replicate()] * (mesh.ndim - 1), Shard(0)
 
 
-def as_sharded(local: Tensor, mesh: DeviceMesh, shape: torch.Size) -> DTensor:
-    return DTensor.from_local(local, mesh, by_row(mesh), shape=shape, stride=(shape[1], 1))
+def as_sharded(local: Tensor, mesh: DeviceMesh, shape: Sequence[int]) -> DTensor:
+    return DTensor.from_local(local, mesh, by_row(mesh), shape=torch.Size(shape), stride=(shape[1], 1))
 
 
 def shard_group(mesh: DeviceMesh) -> dist.ProcessGroup:

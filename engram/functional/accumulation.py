@@ -5,13 +5,13 @@ Autograd's `grad += new` copies all that has accumulated each time, and sums in 
 
 import functools
 import threading
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from engram import torch_private
+from engram.dispatch import routing
 from engram.dispatch.selection import finder_for
 from engram.functional.row_sums import mark_summed, sparse_gradient, summed_parts
 from engram.kernels import memory
@@ -25,21 +25,19 @@ _lock = threading.Lock()  # autograd's own doesn't cover hooks
 
 def accumulate_by_row(weight: Tensor) -> None:
     """Take over this parameter's accumulation, from now on. Other tensors are left alone."""
-    learns = type(weight) is nn.Parameter and weight.requires_grad
+    learns = (type(weight) is nn.Parameter or routing.is_dtensor(weight)) and weight.is_leaf and weight.requires_grad
     if learns and _on_gradient not in torch_private.gradient_hooks(weight):
         weight.register_hook(_on_gradient)
 
 
-def take_over(node: Any) -> None:
-    """Do the work of `node`, if it is the one that adds to a `.grad`. `torch.autograd.grad` never runs that node."""
-    weight = torch_private.accumulated_leaf(node)
+def _on_gradient(grad: Tensor) -> None:
+    """Do the work of the node that adds to `.grad`, which `torch.autograd.grad` never runs.
+
+    That node lasts only as long as one graph, and a compiled forward pass can't put a hook on it.
+    """
+    weight = torch_private.accumulated_leaf(node := torch_private.running_node())
     if weight is not None and __name__ not in node.metadata:
         node.metadata[__name__] = node.register_prehook(functools.partial(_accumulate, weight))
-
-
-def _on_gradient(grad: Tensor) -> None:
-    """A parameter's node lasts only as long as one graph, and a compiled forward pass can't put a hook on it."""
-    take_over(torch_private.running_node())
 
 
 def _accumulate(weight: Tensor, incoming: tuple[Tensor | None]) -> tuple[Tensor] | None:

@@ -25,6 +25,8 @@ def row_gradient(table: Any) -> tuple[Tensor, Tensor]:
     if grad.sparse_dim() != 1:
         raise ValueError(f"a table's gradient must be sparse in its rows only, but got sparse_dim={grad.sparse_dim()}")
     indices, values = torch_private.sparse_parts(grad)
+    if not len(local_rows(table)[0]):  # an empty shard has an entry only to tell of an overflow
+        return indices[0, :0], values[:0]
     if indices.numel() and (counts_without_waiting(indices) or not is_marked_summed(indices, values)):
         _check_rows(table, indices)
     return summed_parts(grad)

@@ -28,7 +28,9 @@ def torchrun(ranks, folder, example, *arguments):
     environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     if ranks > torch.accelerator.device_count():
         environment |= {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": ""}
-    return processes.run(*launcher, EXAMPLES / example, *arguments, cwd=folder, **environment)
+    return processes.run(
+        *launcher, processes.ROOT / "tests/strict_group.py", EXAMPLES / example, *arguments, cwd=folder, **environment
+    )
 
 
 def validation_losses(output):

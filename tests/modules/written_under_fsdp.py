@@ -11,6 +11,7 @@ from torch.distributed.tensor import init_device_mesh
 from tests.modules.layer_oracle import oracle_layer
 from tests.modules.small_layers import assert_near, fp64_layer, random_inputs
 from tests.oracle import exact
+from tests.strict_group import refuse_what_nccl_refuses
 
 
 def train(family, mesh):
@@ -28,6 +29,7 @@ def train(family, mesh):
 
 
 if __name__ == "__main__":
+    refuse_what_nccl_refuses()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     cases = list(itertools.product(["tilelang", "reference"], ["paper", "deepseek_v41"]))
     for backend, family in cases:

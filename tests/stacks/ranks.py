@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests import oracle, problems
 from tests.stacks import models
+from tests.strict_group import refuse_what_nccl_refuses
 
 BATCHES = {"even": [models.batch(6), models.batch(6, seed=1)], "one rank idle": [models.batch(9), models.batch(0)]}
 
@@ -103,6 +104,7 @@ def dtensor_in_other_placements(mesh):
 
 
 if __name__ == "__main__":
+    refuse_what_nccl_refuses()
     dist.init_process_group("gloo", timeout=timedelta(minutes=5))
     mesh = init_device_mesh("cpu", (2,))
     for check in ddp, fsdp, fsdp_in_mixed_precision, dtensor, dtensor_in_other_placements:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from engram.distributed import local_rows, shard_table
+from engram.distributed.table import prefetches
 from tests.modules.small_layers import assert_near, random_inputs, random_layer
 
 
@@ -37,19 +38,19 @@ def check_prefetch(mesh):
     local, first = local_rows(layer.table.weight)
     local.data += first > 0
     alone.table.weight.data.copy_(layer.table.weight.full_tensor())
-    assert fetches(ids) and not layer.table._pending
+    assert fetches(ids) and not prefetches(local)
 
     with torch.inference_mode():
         layer.prefetch(ids)
     for each in layer, alone:
         each(hidden, ids).square().sum().backward()
-    assert not layer.table._pending
+    assert not prefetches(local)
     dist.all_reduce(mean := alone.table.weight.grad / mesh.size())
     assert_near({"table": layer.table.weight.grad.full_tensor()}, {"table": mean}, 1e-5)
 
     for length in range(1, 7):
         layer.prefetch(ids[:, :length])
-    assert len(layer.table._pending) == 4
+    assert len(prefetches(local)) == 4
     error, message = (ValueError, "outside the vocabulary") if rank == last else (RuntimeError, f"rank {last} .* bad")
     for run in layer.prefetch, lambda ids: layer(hidden, ids):
         with pytest.raises(error, match=message):

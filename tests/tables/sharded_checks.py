@@ -23,8 +23,15 @@ from engram.optim import RowAdam, clip_grad_norm_, param_groups, table_parameter
 from tests.modules.fp8_tensors import random_fp8
 from tests.modules.small_layers import STREAMS, VOCAB, WIDTH, assert_near, empty_layer, random_inputs, random_layer
 from tests.sinkhorn.sharded_checks import check_a_layers_table, check_sinkhorn
+from tests.strict_group import refuse_what_nccl_refuses
 from tests.tables.context_checks import check_context_parallel
 from tests.tables.prefetch_checks import check_prefetch
+from tests.tables.trainer_checks import (
+    check_all_ranks_skip_an_overflow,
+    check_masked_tokens_are_in_no_gradient,
+    check_one_graph,
+    check_trainers,
+)
 
 # Sequences per rank at each step: uneven, and at times none.
 BATCHES = {2: [(4, 2), (0, 6), (3, 3), (6, 0)], 3: [(3, 2, 1), (4, 0, 2), (0, 0, 6), (2, 2, 2)]}
@@ -46,14 +53,14 @@ class Model(nn.Module):
 
 
 class Training:
-    """On one process without a mesh; else with a sharded table, and the rest under `wrapper`."""
+    """On one process without a mesh; else under `wrapper`, with a table that is sharded unless "replicated"."""
 
     def __init__(self, sparse, mesh=None, wrapper=None):
         self.model = self.wrapped = Model(sparse)
         self.mesh = mesh
-        if mesh is not None:
+        if wrapper not in (None, "replicated"):
             shard_table(self.model.memory, mesh)
-        if wrapper == "ddp":
+        if wrapper in ("ddp", "replicated"):
             ignore_tables_in_ddp(self.model)
             self.wrapped = DistributedDataParallel(self.model)
         elif wrapper == "fsdp":
@@ -104,7 +111,7 @@ def check_training_follows_one_process(mesh, folder):
     for sparse in (False, True):
         alone = Training(sparse)
         expected = [alone.step(number) for number in range(4)]
-        for wrapper in ("ddp", "fsdp"):
+        for wrapper in ("ddp", "fsdp", "replicated")[: 2 + sparse]:
             training, saved = Training(sparse, mesh, wrapper), folder / f"{wrapper}-{sparse}"
             for number in range(4):
                 if number == 2 and mesh.size() == 2:
@@ -116,6 +123,10 @@ def check_training_follows_one_process(mesh, folder):
             assert_near(training.weights(), alone.weights(), 1e-9)
 
             table = training.model.memory.table.weight
+            if wrapper == "replicated":
+                dist.broadcast(first_ranks := table.detach().clone(), 0)
+                assert torch.equal(table, first_ranks)
+                continue
             assert table.placements == (Replicate(), Shard(0))[-mesh.ndim :]
             assert training.optimizers[-1].state[table]["exp_avg"].to_local().shape == table.to_local().shape
 
@@ -157,7 +168,7 @@ def check_only_distinct_rows_travel(mesh):
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
         with torch.profiler.profile() as profile:
             layer(hidden, ids).sum().backward()
-        _, (_, asked), (received, _), (_, returned) = (call.args[:2] for call in exchange.call_args_list)
+        _, (_, asked), (received, _), _, _, (_, returned) = (call.args[:2] for call in exchange.call_args_list)
     assert len(asked) == len(received) == len(returned) == distinct < 40
     assert {event.name for event in profile.events() if event.name.startswith("gloo")} == {"gloo:all_to_all"}
 
@@ -217,6 +228,7 @@ def frequent_row(grad):
 
 
 def check_a_replicated_sparse_bf16_table_under_ddp(mesh):
+    """The table is all that DDP has to train."""
     table = empty_layer("paper", sparse=True, dtype=torch.bfloat16).table
     wrapped, rows = DistributedDataParallel(table), torch.ones(3072, dtype=torch.long)
     for micro_batches, total in (0, 3072), (48, 3072 + 192), (0, 3072):
@@ -228,15 +240,6 @@ def check_a_replicated_sparse_bf16_table_under_ddp(mesh):
                     wrapped(rows[:4]).sum().backward()
             wrapped(rows[:4]).sum().backward()
         assert table.weight.grad.to_dense()[1].tolist() == [total] * 8
-
-
-def check_ddp_names_a_table_that_it_must_ignore(mesh):
-    model = nn.Sequential(shard_table(empty_layer("paper"), mesh))
-    ignore_tables_in_ddp(model[0])  # not the module that is wrapped
-    with pytest.raises(ValueError, match=r"0\.table\.weight.*ignore_tables_in_ddp"):
-        DistributedDataParallel(model)
-    model[0].table.requires_grad_(False)
-    DistributedDataParallel(model)
 
 
 def check_loading_fp8(mesh):
@@ -304,6 +307,7 @@ def check_clipping_over_pipeline_stages(mesh):
 
 def run_all(rank, ranks, folder):
     torch.set_num_threads(1)
+    refuse_what_nccl_refuses()
     store = dist.FileStore(str(folder / f"store-{ranks}"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=300))
     if ranks == 4:
@@ -319,6 +323,9 @@ def check_two_dimensions(mesh, folder):
     check_a_layers_table(mesh)
     check_prefetch(mesh)
     check_clipping_over_pipeline_stages(mesh)
+    check_all_ranks_skip_an_overflow(mesh)
+    check_masked_tokens_are_in_no_gradient(mesh)
+    check_one_graph(mesh)
 
 
 def check_one_dimension(mesh, folder):
@@ -330,9 +337,9 @@ def check_one_dimension(mesh, folder):
     check_16_bit_gradients_are_summed_in_fp32(mesh)
     check_row_adam_rounds_shards_and_replicas_as_it_does_a_whole_table(mesh, folder)
     check_a_replicated_sparse_bf16_table_under_ddp(mesh)
-    check_ddp_names_a_table_that_it_must_ignore(mesh)
     check_sinkhorn(mesh, folder)
     check_loading_fp8(mesh)
     check_bad_input_raises_on_every_rank(mesh)
     check_prefetch(mesh)
     check_context_parallel(mesh)
+    check_trainers(mesh)

@@ -1,0 +1,82 @@
+"""Tables under `DistributedDataParallel`. NCCL has no sparse all-reduce, so the ranks send each other their rows."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from engram import torch_private
+from engram.dispatch import routing
+from engram.functional.row_sums import at_least_fp32, sparse_gradient, sum_by_row, summed_parts
+from engram.kernels.row_sums.reference import starts_run
+
+
+@functools.cache
+def watch_ddp(table_type: type[nn.Embedding]) -> None:
+    """From now on, look at each model that DDP wraps. Its constructor takes the model as a child before using it."""
+
+    def on_child(ddp: nn.Module, child_name: str, model: nn.Module | None) -> None:
+        if not isinstance(ddp, DistributedDataParallel) or child_name != "module" or model is None:
+            return
+        tables = {f"{name}.weight": each for name, each in model.named_modules() if isinstance(each, table_type)}
+        tables = {name: table for name, table in tables.items() if name not in ddp.parameters_to_ignore}
+        for name in [name for name, table in tables.items() if routing.is_dtensor(table.weight)]:
+            if tables[name].weight.requires_grad:
+                raise ValueError(
+                    f"DistributedDataParallel can't replicate {name}, which is sharded. Call "
+                    "engram.distributed.ignore_tables_in_ddp(model) first, on the very module that it wraps."
+                )
+            ddp.parameters_to_ignore.add(name)
+        if any(table.sparse and table.weight.requires_grad for table in tables.values()):
+            _reduce_from_first_call(ddp)
+
+    nn.modules.module.register_module_module_registration_hook(on_child)
+
+
+def _reduce_from_first_call(ddp: DistributedDataParallel) -> None:
+    """A communication hook needs the finished constructor, and DDP takes only one."""
+
+    def register(ddp: DistributedDataParallel, arguments: object) -> None:
+        if not torch_private.has_communication_hook(ddp):
+            ddp.register_comm_hook(ddp.process_group, _mean_over_ranks)
+        elif dist.get_backend(ddp.process_group) != "gloo":
+            raise ValueError(
+                "under DistributedDataParallel, a sparse table needs the communication hook for itself, and there "
+                "is only one. Remove your hook, or use engram.distributed.shard_table."
+            )
+        handle.remove()
+
+    handle = ddp.register_forward_pre_hook(torch.compiler.disable(register))
+
+
+def _mean_over_ranks(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    grad = bucket.buffer()
+    if not grad.is_sparse:
+        return allreduce_hook(group, bucket)
+    rows, values = summed_parts(grad)
+    is_entry = starts_run(rows) & ~is_of_masked_tokens(rows, values[:1])
+    counts = gather(is_entry.sum()[None], [1] * group.size(), group).tolist()  # the one wait for the device
+    entries = is_entry.to(torch.uint8).argsort(descending=True, stable=True)[: counts[group.rank()]]
+    rows, values = (gather(each.index_select(0, entries), counts, group) for each in (rows, values))
+    grad.data = sparse_gradient(*sum_by_row(rows, at_least_fp32(values).div_(group.size()), grad.dtype), len(grad))
+    done = torch.futures.Future[Tensor]()
+    done.set_result(grad)
+    return done
+
+
+def is_of_masked_tokens(rows: Tensor, values: Tensor) -> Tensor:
+    """Whether a gradient has only the zeros that `hide_masked` leaves of a batch that is all masked."""
+    return ~(rows.any() | values.any())
+
+
+def gather(own: Tensor, counts: list[int], group: dist.ProcessGroup) -> Tensor:
+    """All ranks' entries, in one order on every rank, so that their sums are equal to the bit."""
+    parts = own.new_empty(len(counts), max(counts), *own.shape[1:])  # gloo gathers only parts of one size
+    if parts.numel():
+        parts[group.rank(), : len(own)] = own
+        dist.all_gather(list(parts), parts[group.rank()], group)
+    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
