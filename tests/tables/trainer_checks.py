@@ -123,22 +123,22 @@ def check_one_graph(mesh):
     """Two tables of different sizes share a function, as a trainer's blocks do. The first rank has no tokens."""
     ranks, (hidden, ids, options) = mesh.size(), random_inputs(masked=True)
     count, mask = len(ids) * (dist.get_rank() > 0), options["token_mask"]
-    for sparse, backend in (False, "aot_eager"), (True, "inductor" if ranks == 2 else "aot_eager"):
-        torch._dynamo.reset()
+    sparse, backend = ranks != 3, "inductor" if ranks == 2 else "aot_eager"  # compiling is slow, so the jobs share out
+    torch._dynamo.reset()
 
-        @torch.compile(fullgraph=True, backend=backend)
-        def block(layer, hidden, ids, mask):
-            return checkpoint(layer, hidden, ids, token_mask=mask, use_reentrant=False)
+    @torch.compile(fullgraph=True, backend=backend)
+    def block(layer, hidden, ids, mask):
+        return checkpoint(layer, hidden, ids, token_mask=mask, use_reentrant=False)
 
-        for sizes in {}, {"rows_per_head": 41}:
-            alone = random_layer("paper", sparse=sparse, **sizes)
-            layer = shard_table(copy.deepcopy(alone), mesh, reduce="sum")
-            alone(hidden, ids, token_mask=mask).square().sum().mul(2 * (ranks - 1)).backward()
-            for _ in range(2):
-                layer.prefetch(ids[:count], token_mask=mask[:count])
-                block(layer, hidden[:count], ids[:count], mask[:count]).square().sum().backward()
-            assert layer.table.weight.grad.is_sparse == sparse
-            assert_near(*({"table": whole_gradient(each.table.weight)} for each in (layer, alone)), 1e-5)
+    for sizes in {}, {"rows_per_head": 41}:
+        alone = random_layer("paper", sparse=sparse, **sizes)
+        layer = shard_table(copy.deepcopy(alone), mesh, reduce="sum")
+        alone(hidden, ids, token_mask=mask).square().sum().mul(2 * (ranks - 1)).backward()
+        for _ in range(2):
+            layer.prefetch(ids[:count], token_mask=mask[:count])
+            block(layer, hidden[:count], ids[:count], mask[:count]).square().sum().backward()
+        assert layer.table.weight.grad.is_sparse == sparse
+        assert_near(*({"table": whole_gradient(each.table.weight)} for each in (layer, alone)), 1e-5)
 
 
 def check_each_direction_waits_once(mesh):
