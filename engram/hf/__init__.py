@@ -11,6 +11,7 @@ from engram.hf.hooks import disable_engram
 from engram.hf.loading import from_pretrained, load_engram
 from engram.hf.qwen import fuse
 from engram.hf.saving import save_engram
+from engram.hf.teaching import forget, teach
 from engram.hf.training import prepare_trainer
 
 auto.register()
@@ -22,10 +23,12 @@ if importlib.util.find_spec("peft") is not None:
 __all__ = [
     "add_engram",
     "disable_engram",
+    "forget",
     "from_pretrained",
     "fuse",
     "load_engram",
     "prepare_trainer",
     "remove_engram",
     "save_engram",
+    "teach",
 ]

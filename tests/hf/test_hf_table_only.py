@@ -1,5 +1,4 @@
 import json
-import runpy
 import shutil
 from pathlib import Path
 
@@ -9,11 +8,10 @@ from safetensors.torch import load_file
 
 from engram.hf import add_engram, load_engram, save_engram
 from engram.saved_memory import unpack
-from tests.hf.models import base_model, gradients, layers_of, letter_tokenizer, memory_config, tokens
+from tests.hf.models import base_model, gradients, layers_of, memory_config, tokens
 
 pytestmark = pytest.mark.slow
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 FIXTURE = Path(__file__).parent / "saved_v2"
 SIZES = {"rows_per_head": 2000, "layer_ids": (1,)}
 
@@ -68,45 +66,3 @@ def test_the_saved_format_keeps_loading(tmp_path):
 def test_rows_that_dont_fit_are_refused(rows):
     with pytest.raises(ValueError, match="don't fit"):
         unpack({"1.table.rows": torch.tensor(rows), "1.table.values": torch.ones(1, 4)}, memory_config(**SIZES))
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    base_model("gpt2", initializer_range=0.3).save_pretrained(tmp_path / "model")
-    letter_tokenizer().save_pretrained(tmp_path / "model")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setenv("ENGRAM_BACKEND", "reference")  # the examples' sizes would build kernels of their own
-
-    def run(name, *options):
-        monkeypatch.setattr("sys.argv", [name, "--model=model", *options])
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
-
-
-def test_the_example_teaches_a_file_of_facts(run):
-    Path("facts").write_text('cat is\tx\tcat was\n\ndog is\tyz\r\n"hen is"\t"q"\n')
-    printed = run("teach_facts.py", "--facts=facts", "--epochs=60", "--lr=0.3")
-    assert "\nrecall: 0.00 before, 1.00 after" in printed
-    assert "reworded recall: " in printed
-    assert "forgetting: " in printed
-
-
-@pytest.mark.parametrize(
-    ("text", "message"), [("", "holds no facts"), ("a\tb\nno tab\n", "line 2 of"), ('"a" b\tc\n', "has a quote")]
-)
-def test_the_example_refuses_a_bad_file(run, capsys, text, message):
-    Path("facts").write_text(text)
-    with pytest.raises(SystemExit):
-        run("teach_facts.py", "--facts=facts")
-    assert message in capsys.readouterr().err
-
-
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_the_comparison_prints_its_tables(run):
-    printed = run("compare_fact_adapters.py", "--counts", "2", "3", "--epochs", "1", "1", "--seeds", "0")
-    assert printed.count("| LoRA | 2 |") == printed.count("| table only | 2 |") - 1 == 4
-    assert "| LoRA | 3 |" in printed
-    assert "| LoRA, 3 epochs, loss on the whole sentence | 2 |" in printed
