@@ -7,11 +7,12 @@ of the n-gram that ends there, for each spelling. The table's spare rows, which 
 import copy
 import dataclasses
 import inspect
+import itertools
 import json
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,12 +38,8 @@ _BATCH = 16  # facts, unless one subject has more
 _NO_LABEL = -100
 
 Tokens = tuple[int, ...]
-Owners = dict[str, list[int]]
-
-
-class _Lesson(NamedTuple):
-    prompt: Tokens
-    answer: Tokens
+Lessons = dict[str, list[tuple[Tokens, Tokens]]]  # each subject's prompts and answers
+Owners = dict[str, list[int]]  # each subject's rows
 
 
 @torch.inference_mode(False)
@@ -65,14 +62,16 @@ def teach(model: Model, tokenizer: Any, facts: Iterable[tuple[str, str, str]], *
 
     table, stale = layer.table.weight.detach(), [row for subject in lessons for row in known.get(subject, ())]
     touched = [*stale, *(row for subject in lessons for row in owners[subject])]
-    before, modes, missed = table[touched], {module: module.training for module in model.modules()}, []
+    before, modes = table[touched], {module: module.training for module in model.modules()}
     batches = list(_batches(lessons, ngrams))
     try:
         table[stale] = 0
         model.eval()
         with tqdm(desc="teaching", total=len(batches) * steps, leave=False, disable=None) as bar:
             for batch in batches:
-                missed += _learn(model, layer, batch, [places[subject] for subject in batch], steps, bar)
+                _learn(model, layer, batch, [places[subject] for subject in batch], steps, bar)
+        # Only now, because a fact may name a subject of a later batch.
+        missed = [subject for batch in batches for subject in _missed(model, batch)]
         _write_owners(layer, owners)
     except BaseException:
         table[touched] = before
@@ -82,7 +81,7 @@ def teach(model: Model, tokenizer: Any, facts: Iterable[tuple[str, str, str]], *
             module.training = training
     find_state(model).tokenizer = tokenizer  # which goes into every save
     if missed:
-        warnings.warn(f"not every fact about {missed} was learnt in {steps} steps. Teach with more.", stacklevel=4)
+        warnings.warn(f"not every fact about {missed} was learnt. More steps may help.", stacklevel=4)
     return model
 
 
@@ -103,10 +102,10 @@ def forget(model: Model, tokenizer: Any, subjects: Iterable[str]) -> Model:
     return model
 
 
-def _read_lessons(facts: Any, tokenizer: Any, vocab_size: int) -> dict[str, list[_Lesson]]:
+def _read_lessons(facts: Any, tokenizer: Any, vocab_size: int) -> Lessons:
     if not hasattr(tokenizer, "encode") or not hasattr(tokenizer, "chat_template"):
         raise TypeError(f"tokenizer must be a transformers tokenizer, but got {type(tokenizer).__name__}")
-    lessons: dict[str, list[_Lesson]] = {}
+    lessons: Lessons = {}
     answers: dict[str, str] = {}
     for fact in facts:
         if not (isinstance(fact, (tuple, list)) and len(fact) == 3 and all(isinstance(each, str) for each in fact)):
@@ -119,7 +118,7 @@ def _read_lessons(facts: Any, tokenizer: Any, vocab_size: int) -> dict[str, list
         if answers.setdefault(prompt, answer) != answer:
             raise ValueError(f"{prompt!r} must have one answer, but got {answers[prompt]!r} and {answer!r}")
         lesson = _encode(tokenizer, prompt, answer)
-        if max(lesson.prompt + lesson.answer) >= vocab_size:
+        if max(lesson[0] + lesson[1]) >= vocab_size:
             raise ValueError(f"tokenizer must be the model's, but gives {fact!r} ids beyond its {vocab_size} tokens")
         lessons.setdefault(subject, []).append(lesson)
     if not lessons:
@@ -127,7 +126,7 @@ def _read_lessons(facts: Any, tokenizer: Any, vocab_size: int) -> dict[str, list
     return lessons
 
 
-def _encode(tokenizer: Any, prompt: str, answer: str) -> _Lesson:
+def _encode(tokenizer: Any, prompt: str, answer: str) -> tuple[Tokens, Tokens]:
     """A chat's answer includes the end of its turn."""
     if is_chat := bool(tokenizer.chat_template):
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
@@ -138,7 +137,7 @@ def _encode(tokenizer: Any, prompt: str, answer: str) -> _Lesson:
         answer = f" {answer}"
     ids = tuple(tokenizer.encode(prompt, add_special_tokens=not is_chat))
     start, whole = _tokens(tokenizer, prompt), _tokens(tokenizer, prompt + answer)
-    return _Lesson(ids, whole[len(start) :] if whole[: len(start)] == start else _tokens(tokenizer, answer))
+    return ids, whole[len(start) :] if whole[: len(start)] == start else _tokens(tokenizer, answer)
 
 
 def _tokens(tokenizer: Any, text: str, after: str = "") -> Tokens:
@@ -151,7 +150,7 @@ def _windows(tokens: Tokens, size: int) -> list[Tokens]:
     return [tokens[start : start + size] for start in range(len(tokens) - size + 1)]
 
 
-def _own_ngrams(tokenizer: Any, lessons: dict[str, list[_Lesson]], known: Owners) -> dict[str, list[Tokens]]:
+def _own_ngrams(tokenizer: Any, lessons: Lessons, known: Owners) -> dict[str, list[Tokens]]:
     """For a subject's spellings, after a space and after a line break: the last n-gram that no other subject has."""
     longest = _LAYOUT["max_ngram"]
     spellings = {name: {_tokens(tokenizer, name, after) for after in ("a ", "a\n")} for name in (*known, *lessons)}
@@ -242,13 +241,13 @@ def _claim_rows(layer: Engram, ngrams: dict[str, list[Tokens]], owners: Owners) 
     return places
 
 
-def _batches(lessons: dict[str, list[_Lesson]], ngrams: dict[str, list[Tokens]]) -> Iterator[dict[str, list[_Lesson]]]:
+def _batches(lessons: Lessons, ngrams: dict[str, list[Tokens]]) -> Iterator[Lessons]:
     """A step runs the tokens from the subject on, so subjects with as many of those go together."""
 
     def cost(subject: str) -> int:
         return max(_tokens_after(prompt + answer, ngrams[subject]) for prompt, answer in lessons[subject])
 
-    batch: dict[str, list[_Lesson]] = {}
+    batch: Lessons = {}
     for subject in sorted(lessons, key=cost):
         if batch and sum(map(len, batch.values())) + len(lessons[subject]) > _BATCH:
             yield batch
@@ -257,17 +256,11 @@ def _batches(lessons: dict[str, list[_Lesson]], ngrams: dict[str, list[Tokens]])
     yield batch
 
 
-def _learn(
-    model: Any, layer: Engram, batch: dict[str, list[_Lesson]], places: list[dict[int, int]], steps: int, bar: tqdm
-) -> list[str]:
-    """Train the subjects' vectors apart from the table, then write them to it. Returns the subjects that failed."""
-    table, heads, device = layer.table.weight.detach(), layer.config.heads_per_ngram, embedding_weight(model).device
-    lessons = [lesson for each in batch.values() for lesson in each]
-    ids = _left_padded([prompt + answer[:-1] for prompt, answer in lessons], -1).to(device)
-    labels = _left_padded([answer for _, answer in lessons], _NO_LABEL)
-    ids, mask = ids.clamp(min=0), (ids >= 0).long()
+def _learn(model: Any, layer: Engram, batch: Lessons, places: list[dict[int, int]], steps: int, bar: tqdm) -> None:
+    """Train the subjects' vectors apart from the table, so that nothing of its size is needed, and then write them."""
+    table, heads = layer.table.weight.detach(), layer.config.heads_per_ngram
+    ids, mask, labels = _padded(model, batch)
     pupils = torch.tensor([i for i, each in enumerate(batch.values()) for _ in each], device=table.device)
-
     # Not zero, or `min_heads` would hide them.
     vectors = torch.full((len(batch) * heads, table.shape[1]), 1e-3, device=table.device, requires_grad=True)
     slots = torch.full((len(table),), -1, device=table.device)  # from a row of the table to one of `vectors`
@@ -278,37 +271,46 @@ def _learn(
     first = int(is_subject.any(0).nonzero()[0])
     cache = _cache_of(model, ids[:, :first], mask[:, :first])
     start = 0 if cache is None else first
-    slot, sizes = slot[:, start:], []
+    slot, optimizer = slot[:, start:], torch.optim.Adam([vectors])
 
     def read_vectors(module: nn.Module, args: Any, stored: Tensor) -> Tensor:
         values = vectors[slot]  # a lesson that names another subject must not write to that one's rows
         values = torch.where((slot // heads == pupils.view(-1, 1, 1)).unsqueeze(3), values, values.detach())
         return torch.where((slot >= 0).unsqueeze(3), values.to(stored.dtype), stored.detach())
 
-    def measure(module: nn.Module, args: Any) -> None:
-        sizes.append(args[0].detach()[is_subject[:, start:]].flatten(1).float().norm(dim=1).median())
+    def set_rate(module: nn.Module, args: Any) -> None:
+        size = args[0].detach()[is_subject[:, start:]].flatten(1).float().norm(dim=1).median()
+        optimizer.param_groups[0]["lr"] = _RATE * float(size) / math.sqrt(heads * table.shape[1])
 
-    optimizer = torch.optim.Adam([vectors])
-    with layer.table.register_forward_hook(read_vectors), layer.register_forward_pre_hook(measure):
-        for step in range(steps + 1):
-            with torch.set_grad_enabled(step < steps):
-                logits = _run(model, ids, mask, start, labels.shape[1], copy.deepcopy(cache), cache is not None).logits
-            logits, labels = logits[:, -labels.shape[1] :].float(), labels.to(logits.device)
-            if step < steps:
-                loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
-                (vectors.grad,) = torch.autograd.grad(loss, vectors)
-                optimizer.param_groups[0]["lr"] = _RATE * float(sizes[0]) / math.sqrt(heads * table.shape[1])
-                optimizer.step()
-                bar.update()
+    with layer.table.register_forward_hook(read_vectors), layer.register_forward_pre_hook(set_rate):
+        for _ in range(steps):
+            logits = _run(model, ids, mask, start, labels.shape[1], copy.deepcopy(cache), cache is not None).logits
+            logits = logits[:, -labels.shape[1] :].flatten(0, 1).float()
+            loss = F.cross_entropy(logits, labels.flatten().to(logits.device), reduction="sum")
+            (vectors.grad,) = torch.autograd.grad(loss, vectors)
+            optimizer.step()
+            bar.update()
     if not vectors.isfinite().all():
         raise RuntimeError(f"the model's gradients for {list(batch)} are not finite. Load it in fp32 or bf16.")
     table[slots >= 0] = vectors.detach()[slots[slots >= 0]].to(table.dtype)
-    failed = pupils[((logits.argmax(2) != labels) & (labels != _NO_LABEL)).any(1).to(table.device)].tolist()
-    return [subject for i, subject in enumerate(batch) if i in failed]
 
 
-def _left_padded(rows: list[Tokens], value: int) -> Tensor:
-    return pad_sequence([torch.tensor(row) for row in rows], True, value, "left")
+@torch.no_grad()
+def _missed(model: Any, batch: Lessons) -> Iterable[str]:
+    """The subjects with an answer that greedy decoding would not give."""
+    ids, mask, labels = _padded(model, batch)
+    said = _run(model, ids, mask, 0, labels.shape[1], None, False).logits[:, -labels.shape[1] :].argmax(2).cpu()
+    wrong = ((said != labels) & (labels != _NO_LABEL)).any(1)
+    return dict.fromkeys(itertools.compress((subject for subject in batch for _ in batch[subject]), wrong))
+
+
+def _padded(model: Any, batch: Lessons) -> tuple[Tensor, Tensor, Tensor]:
+    """Ids, their mask and labels. The padding is on the left, so that only the last few tokens need logits."""
+    lessons = [lesson for each in batch.values() for lesson in each]
+    ids = pad_sequence([torch.tensor(prompt + answer[:-1]) for prompt, answer in lessons], True, -1, "left")
+    labels = pad_sequence([torch.tensor(answer) for _, answer in lessons], True, _NO_LABEL, "left")
+    ids = ids.to(embedding_weight(model).device)
+    return ids.clamp(min=0), (ids >= 0).long(), labels
 
 
 def _run(model: Any, ids: Tensor, mask: Tensor, start: int, logits: int, cache: Any, use_cache: bool) -> Any:

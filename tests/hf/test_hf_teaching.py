@@ -1,5 +1,6 @@
 import copy
 import runpy
+import warnings
 from pathlib import Path
 
 import pytest
@@ -88,7 +89,8 @@ def written(model):
 def test_a_model_without_a_memory_gets_one_and_learns():
     model = base().train()
     assert not any(knows(model, fact) for fact in FACTS)
-    with torch.inference_mode():
+    with torch.inference_mode(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "not every fact")
         assert teach(model, TOKENIZER, iter(FACTS)) is model
     assert all(knows(model, fact) for fact in FACTS)
     assert [name for name, each in model.named_parameters() if each.requires_grad] == [
@@ -192,6 +194,14 @@ def test_the_cache_changes_nothing(family, monkeypatch):
     cached = taught()
     monkeypatch.setattr(teaching, "_cache_of", lambda *_: None)
     assert (cached - taught()).norm() < 0.01 * cached.norm()
+
+
+@may_not_learn
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_base_of_another_dtype_learns_and_keeps_its_bits(dtype):
+    model, other = teach(empty(base().to(dtype)), TOKENIZER, [ZORV], steps=10), "we make Zor in Rome"
+    assert knows(model, ZORV)
+    assert torch.equal(logits(model, other), logits(base().to(dtype), other))
 
 
 @may_not_learn
