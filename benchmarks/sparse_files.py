@@ -46,4 +46,5 @@ def write_qwen(folder: Path, stored: str, hidden_size: int = 2560, rows_per_head
         save_file(own, folder / file) if file.startswith("hash") else write_sparse_file(folder / file, own)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     fields = {"hidden_size": hidden_size, "ngram_vocab_size_base": rows_per_head, "ple_layer_ids": [2]}
-    (folder / "config.json").write_text(json.dumps(fields | {"eos_token_id": config.pad_token_id}))
+    fields |= {"model_type": "qwen4_exp_text", "eos_token_id": config.pad_token_id}
+    (folder / "config.json").write_text(json.dumps(fields))

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engram.checkpoint.files import Locate, locator_for, read_json
+from engram.checkpoint.saved_memory import INDEX, Record, find, read_memory
 from engram.hf import base_model, hooks, weights
 from engram.hf.decoder import find_model
 from engram.modules.layer import Engram
-from engram.offload.files import Locate, locator_for, read_json
-from engram.saved_memory import INDEX, Record, find, read_memory
 
 CONFIG = "adapter_config.json"
 _REFUSAL = {

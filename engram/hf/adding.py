@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerFast
 
 from engram import validation
+from engram.checkpoint.saved_memory import DTYPES
 from engram.config import EngramConfig
 from engram.hf import hooks, model_class
 from engram.hf.decoder import Decoder, check_fit, find_decoder, find_model, placement
 from engram.modules.layer import Engram
-from engram.saved_memory import DTYPES
 from engram.vocabulary import compress_vocabulary
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -5,10 +5,10 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
+from engram.checkpoint.saved_memory import MODEL_TYPE, base_fields, read_memory
 from engram.hf import adapters, base_model
 from engram.hf.loading import load_whole
 from engram.hf.model_class import LOADERS
-from engram.saved_memory import MODEL_TYPE, base_fields, read_memory
 
 
 class _Installed:

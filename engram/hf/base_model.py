@@ -12,9 +12,9 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module, resolve_trust_remote_code
 from transformers.utils import cached_file, extract_commit_hash
 
+from engram.checkpoint.saved_memory import DTYPES, LAYER_KEY, MODEL_CONFIG, Record, base_fields
 from engram.hf import weights
 from engram.hf.decoder import find_model
-from engram.saved_memory import DTYPES, LAYER_KEY, MODEL_CONFIG, Record, base_fields
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
 _NOT_THE_MODELS = ("transformers_version", "dtype", "use_cache", "distributed_config")  # `Trainer` sets `use_cache`

@@ -14,8 +14,8 @@ from filelock import FileLock
 from safetensors.torch import save_file
 from torch import Tensor
 
+from engram.checkpoint.saved_memory import INDEX, INDEX_VERSION, Record, sha256, weights_name
 from engram.config import EngramConfig
-from engram.saved_memory import INDEX, INDEX_VERSION, Record, sha256, weights_name
 
 _WEIGHTS = re.compile(r"engram-[0-9a-f]{16}\.safetensors")
 

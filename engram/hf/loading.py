@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer
 
+from engram.checkpoint.saved_memory import DTYPES, MODEL_CONFIG, Record, Saved, build_layer, find, read_memory
 from engram.hf import adapters, base_model, hooks, model_class, weights
 from engram.hf.adding import Model, vacant_decoder
 from engram.hf.decoder import check_fit, embedding_weight, find_model, placement
-from engram.saved_memory import DTYPES, MODEL_CONFIG, Record, Saved, build_layer, find, read_memory
 
 _FOLDER_OPTIONS = ("revision", "subfolder")
 

@@ -15,10 +15,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
+from engram.checkpoint.files import read_json
+from engram.checkpoint.saved_memory import LAYER_KEY, MODEL_TYPE, RECORD, RECORD_VERSION
 from engram.dispatch.routing import is_dtensor
 from engram.hf import adapters, hooks, references, saving, weights
-from engram.offload.files import read_json
-from engram.saved_memory import LAYER_KEY, MODEL_TYPE, RECORD, RECORD_VERSION
 
 # As in AutoModelForCausalLM, with the names of the classes that it loads.
 HEADS: dict[str, Any] = {

@@ -13,11 +13,11 @@ from typing import Any
 
 from peft import PeftModel
 
+from engram.checkpoint.saved_memory import read_memory
 from engram.dispatch.routing import is_dtensor
 from engram.hf import adapters, hooks, saving, weights
 from engram.hf.loading import add_saved
 from engram.hf.references import frozen_copies
-from engram.saved_memory import read_memory
 
 _REFERENCE = "ref"  # TRL adds a copy of the adapter under this name before training, and scores with it
 

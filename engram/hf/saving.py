@@ -9,12 +9,12 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from engram.checkpoint.saved_memory import MODEL_CONFIG, Record, find_problems
 from engram.config import EngramConfig
 from engram.hf import adapters, base_model, hooks, weights
 from engram.hf.decoder import embedding_weight, find_blocks, find_model
 from engram.hf.folder import write_folder
 from engram.offload.mapped import MappedTable
-from engram.saved_memory import MODEL_CONFIG, Record, find_problems
 
 
 def save_engram(model: nn.Module, folder: str | os.PathLike[str]) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from engram.checkpoint.saved_memory import Record
 from engram.dispatch.routing import is_dtensor
 from engram.hf.decoder import find_blocks, find_model
 from engram.modules.layer import Engram
-from engram.saved_memory import Record
 
 _TORCH_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PEFT_WRAPPERS = re.compile(r"\b(base_layer|original_module|token_adapter)\.")

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engram.checkpoint.files import INDEX, SavedTensors
+from engram.checkpoint.pieces import find_table
+from engram.checkpoint.published import check_config
 from engram.modules.layer import Engram, resident_table
-from engram.offload.files import INDEX, SavedTensors, locator_for
 from engram.offload.pages import MappedRows, RowReader
-from engram.offload.pieces import SavedTable, find_table
 from engram.offload.prefetch import OffloadedTable
 from engram.offload.quantized import destination
 
@@ -25,9 +26,11 @@ def map_table(layer: Engram, path: str | os.PathLike[str], key: str) -> Engram:
     table = layer.table if isinstance(getattr(layer, "table", None), MappedTable) else resident_table(layer)
     if not isinstance(key, str):
         raise TypeError(f"key must be a str, but got {type(key).__name__}")
-    mapped = MappedTable(
-        Path(path).absolute(), key, table.num_embeddings, table.embedding_dim, layer.projection.weight.dtype
-    )
+    path = Path(path).absolute()
+    config = (path if path.is_dir() else path.parent) / "config.json"
+    if config.is_file() and (path.is_dir() or config.with_name(INDEX).is_file() or path.name == "model.safetensors"):
+        check_config(config)
+    mapped = MappedTable(path, key, table.num_embeddings, table.embedding_dim, layer.projection.weight.dtype)
     layer.table = mapped.train(table.training)
     return layer
 
@@ -57,7 +60,7 @@ class MappedTable(OffloadedTable):
         return f"{self.num_embeddings}, {self.embedding_dim}, {self._saved.name} in {self.path}"
 
     def _open(self) -> None:
-        self._saved = _find(self.path, self.key, self.num_embeddings, self.embedding_dim)
+        self._saved = find_table(SavedTensors.at(self.path), self.key, self.num_embeddings, self.embedding_dim)
         self._reader = RowReader([MappedRows(list(each.pieces.values())) for each in self._saved.matrices])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MappedTable":
@@ -74,19 +77,6 @@ class MappedTable(OffloadedTable):
             state |= {"path": path, "key": key, "dtype": torch.bfloat16}
         super().__setstate__(state)
         self._open()
-
-
-def _find(path: Path, key: str, rows: int, width: int) -> SavedTable:
-    folder, index = (path, INDEX) if path.is_dir() else (path.parent, path.name if path.suffix == ".json" else INDEX)
-    if path.is_dir() or (path.suffix == ".json" and path.is_file()):
-        return find_table(SavedTensors.of_model(folder, locator_for(folder), index), key, rows, width)
-    tensors = SavedTensors.of_file(path)
-    try:
-        return find_table(tensors, key, rows, width)
-    except ValueError:
-        if not (folder / INDEX).is_file():
-            raise
-    return _find(folder, key, rows, width)  # the other pieces may be in the files beside it
 
 
 def _MappedRows(path: Path, key: str, *_: Any) -> tuple[Path, str]:

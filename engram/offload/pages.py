@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from engram.offload.files import FileTensor
+from engram.checkpoint.files import FileTensor
 
 # A large lookup reads this many rows ahead of the rest, to see whether they come from the disk.
 _SAMPLE, _LEAST_SAMPLED = 16, 256

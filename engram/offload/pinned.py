@@ -76,7 +76,6 @@ class _Pinned:
         return ahead.stored
 
     def finish_reads(self) -> None:
-        """Before the host writes the table."""
         self.prefetched = None
         self._streams.synchronize(self.device)
 
@@ -148,9 +147,13 @@ class PinnableTable(OffloadedTable):
             self._pinned = None
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def finish_reads(self) -> None:
+        """Before the host writes the table."""
         if self._pinned is not None:
             self._pinned.finish_reads()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.finish_reads()
         super()._load_from_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:

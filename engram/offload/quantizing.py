@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engram.checkpoint.pieces import slices
 from engram.kernels.lookup.formats import FORMATS, Encoded, Format, format_of
 from engram.modules.layer import Engram, resident_table
 from engram.offload.host import HostTable
-from engram.offload.pieces import slices
 from engram.offload.quantized import QuantizedTable
 
 

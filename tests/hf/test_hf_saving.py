@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from engram import saved_memory
+from engram.checkpoint import saved_memory
 from engram.hf import add_engram, load_engram, save_engram
 from tests.hf.models import (
     FAMILIES,

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from engram.checkpoint.saved_memory import unpack
 from engram.hf import add_engram, load_engram, save_engram
-from engram.saved_memory import unpack
 from tests.hf.models import base_model, gradients, layers_of, memory_config, tokens
 
 pytestmark = pytest.mark.slow

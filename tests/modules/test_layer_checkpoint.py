@@ -1,13 +1,11 @@
 import copy
-import warnings
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from engram import Engram
-from engram.checkpoint import export_layer, load_layer
-from engram.offload import pieces
+from engram.checkpoint import export_layer, load_layer, pieces
 from tests.modules.fp8_tensors import random_fp8
 from tests.modules.small_layers import FAMILIES, VOCAB, empty_layer, random_inputs, random_layer, small_config
 
@@ -99,7 +97,7 @@ def test_a_tensor_that_does_not_fit_is_named_and_nothing_is_written(key, value, 
         ("qwen", {"zero_centered": False}, "qwen", "needs zero_centered=True"),
         ("paper", {}, "deepseek_v41", "needs bias=False"),
         ("paper", {"bias": False}, "deepseek_v41", "conv_kernel_size of 0, but got 4"),
-        ("paper", {"bias": False, "zero_centered": True}, "qwen", "no token_map"),
+        ("paper", {"bias": False, "zero_centered": True, "cut_at_pad": True}, "qwen", "no token_map"),
         ("paper", {}, "llama", "layout must be one of"),
     ],
 )
@@ -124,20 +122,35 @@ def test_loading_brings_saved_multipliers_and_refreshes_a_frozen_gate():
         ("deepseek_v41", {}, None, r"token_map=compress_vocabulary\(tokenizer\)"),
         ("paper", {}, None, r"token_map=compress_vocabulary\(tokenizer\)"),
         ("paper", {"multiplier_rule": "splitmix"}, range(VOCAB), "multiplier_rule='numpy'"),
+        ("deepseek_v41", {"min_heads": 1}, range(VOCAB), "min_heads=0"),
+        ("deepseek_v41", {"seed": 5}, range(VOCAB), "seed=0"),
+        ("deepseek_v41", {"cut_at_pad": True}, range(VOCAB), "cut_at_pad=False"),
         ("qwen", {"cut_at_pad": False}, None, "cut_at_pad=True"),
     ],
 )
-def test_a_hash_that_is_not_the_familys_is_warned_of(family, overrides, token_map, cure):
+def test_a_hash_that_is_not_the_familys_is_refused_and_nothing_is_written(family, overrides, token_map, cure):
     layer = Engram(small_config(family, **overrides), 3, token_map=token_map)
-    with pytest.warns(UserWarning, match=f"wrong rows.*{cure}") as caught:
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.raises(ValueError, match=cure):
         load_layer(layer, export_layer(random_layer(family), family), family)
-    assert [warning.filename for warning in caught] == [__file__]
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+    if overrides:  # no reader of the layout could tell
+        with pytest.raises(ValueError, match=cure):
+            export_layer(layer, family)
 
 
-def test_the_identity_map_loads_a_layer_trained_without_one_in_silence():
+@pytest.mark.parametrize("part", ["table", "projection"])
+def test_a_weight_that_the_layout_has_no_place_for_is_not_left_out(part):
+    layer = random_layer("qwen")
+    tensors = export_layer(layer, "qwen")
+    torch.nn.utils.parametrizations.weight_norm(layer.get_submodule(part))
+    for route in lambda: export_layer(layer, "qwen"), lambda: load_layer(layer, tensors, "qwen"):
+        with pytest.raises(ValueError, match=rf"no place for this layer's {part}\.parametrizations"):
+            route()
+
+
+def test_the_identity_map_loads_a_layer_trained_without_one():
     config, ids = small_config("deepseek_v41"), random_inputs()[1]
     source, layer = Engram(config, 3), Engram(config, 3, token_map=range(VOCAB))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        load_layer(layer, export_layer(source, "deepseek_v41"), "deepseek_v41")
+    load_layer(layer, export_layer(source, "deepseek_v41"), "deepseek_v41")
     assert torch.equal(layer.hash(ids), source.hash(ids))

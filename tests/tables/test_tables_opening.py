@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 
 from benchmarks.sparse_files import write_qwen
 from engram import Engram, EngramConfig, compress_vocabulary
-from engram.checkpoint import export_layer, load_layer, open_layer
+from engram.checkpoint import export_layer, files, load_layer, open_layer, pieces
 from engram.kernels.lookup.formats import Encoded
-from engram.offload import files, map_table, pieces
+from engram.offload import map_table
 from engram.offload.prefetch import OffloadedTable
 from tests.hf import models
 from tests.modules.fp8_tensors import exact_values, random_encoded, random_fp8
@@ -86,6 +86,7 @@ def test_one_file_of_the_other_family_in_bf16(tmp_path):
 
 def test_a_model_with_a_vision_tower_and_a_draft_model(saved, folder):
     text = json.loads((folder / "config.json").read_text())
+    text |= {"ple_embedding_dtype": "float8_e4m3fn", "ple_offload_embedding": False, "no_repeat_ngram_size": 0}
     (folder / "config.json").write_text(json.dumps({"model_type": "qwen4_exp", "text_config": text}))
     tensors = {key.replace("model.", "model.language_model.", 1): each for key, each in read_tensors(folder).items()}
     for key in "mtp.layers.1.ple.key_proj.weight", "model.language_model.layers.1.ple.ple_embedding.token_lookup":
@@ -239,6 +240,7 @@ def test_what_fits_no_format_or_two_is_listed_on_every_route(deepseek, changes):
         lambda: open_layer(folder, 3),
         lambda: load_layer(layer, own, "deepseek_v41"),
         lambda: map_table(layer, folder, f"{prefix}embed.weight"),
+        lambda: map_table(layer, file_of(folder, f"{prefix}embed.weight"), f"{prefix}embed.weight"),
     ):
         with pytest.raises(ValueError, match="known format") as caught:
             route()
@@ -261,6 +263,49 @@ def test_a_config_that_is_not_deepseeks_own_is_named(deepseek, field, value, mes
     edit_json(deepseek[0] / "config.json", change)
     with pytest.raises(ValueError, match=message):
         open_layer(deepseek[0], 3)
+
+
+ROTATION = {"value_projection_rotated": True, "value_basis": "quarot_global", "key_and_gate_basis": "original"}
+
+
+@pytest.mark.parametrize(
+    ("section", "field", "value"),
+    [
+        (None, "engram_rotation_config", ROTATION),
+        ("text_config", "engram_rotation_config", ROTATION),
+        ("text_config", "engram_seed", 0),
+        ("quantization_config", "engram_embed_quant", "int4"),
+        ("quantization_config", "engram_embed_scale_dtype", "e4m3"),
+        ("quantization_config", "engram_embed_zero_point", 8),
+    ],
+)
+def test_a_field_of_the_layer_that_nothing_follows_is_refused(deepseek, section, field, value):
+    folder, layer = deepseek
+    key = "layers.3.engram.embed.weight"
+    edit_json(
+        folder / "config.json",
+        lambda fields: (fields.setdefault(section, {}) if section else fields).update({field: value}),
+    )
+    with pytest.raises(ValueError, match=f"has {field} = "):
+        open_layer(folder, 3)
+    for path in folder, folder / INDEX, file_of(folder, key):
+        with pytest.raises(ValueError, match=f"has {field} = "):
+            map_table(layer, path, key)
+
+
+def test_the_fields_of_nvidias_release_are_known(deepseek):
+    storage = {"quant": "mxfp4", "block_size": 32, "scale_dtype": "ue8m0", "layers": [1, 3]}
+    storage = {"quant_method": "fp8"} | {f"engram_embed_{key}": value for key, value in storage.items()}
+    with_config(quantization_config=storage, engram_rotation_config=None)(deepseek[0])
+    assert open_layer(deepseek[0], 3).config == deepseek[1].config
+
+
+def test_another_family_with_deepseeks_fields_is_refused_by_its_model_type(deepseek):
+    fields = json.loads((deepseek[0] / "config.json").read_text())["text_config"] | {"model_type": "hy_v4_flash"}
+    for config in fields, {"model_type": "hy_v4_flash_vl", "text_config": fields}:
+        (deepseek[0] / "config.json").write_text(json.dumps(config))
+        with pytest.raises(ValueError, match=r"model_type in .* but got 'hy_v4_flash'"):
+            open_layer(deepseek[0], 3)
 
 
 def test_deepseek_needs_its_tokenizer(deepseek):
@@ -327,7 +372,14 @@ FAULTS = {
     r"key_proj\.weight must have shape \[72, 64\]": with_config(hc_count=3),
     "ple_embed_dim must be a multiple": with_config(ple_embed_dim=63),
     "doesn't describe an Engram layer: pad_token_id": with_config(eos_token_id=None),
-    "must list Qwen's ple_layer_ids": with_config(ple_layer_ids=[]),
+    "must list the blocks that have an Engram layer in ple_layer_ids": with_config(ple_layer_ids=[]),
+    "model_type in .* but got 'gemma_ple'": with_config(model_type="gemma_ple"),
+    "model_type in .* but got None": with_config(model_type=None),
+    "has ple_use_gate = False": with_config(ple_use_gate=False),
+    "has ngram_table = ": with_config(ngram_table={"bits": 4}),
+    r"ple_norm\.weight is not expected": lambda folder: write_tensors(
+        folder, read_tensors(folder) | {"model.layers.1.ple_norm.weight": torch.ones(1)}
+    ),
 }
 
 
@@ -348,6 +400,8 @@ def test_a_fault_in_the_folder_is_named(folder, message):
         ({"dtype": torch.int8}, "dtype must be"),
         ({"device": "meta"}, "device must"),
         ({"folder": "/no/such/folder"}, "folder must be a model's folder"),
+        ({"revision": "v2"}, "revision is for a Hub id"),
+        ({"revision": 2}, "revision must be a str"),
         ({"folder": None}, "folder must be a path"),
     ],
 )
@@ -356,12 +410,13 @@ def test_a_bad_argument_is_named(saved, arguments, message):
         open_layer(**{"folder": saved[1], "layer_id": 1} | arguments)
 
 
-def test_a_hub_id_fetches_only_this_layers_files_from_one_commit(saved, tmp_path, monkeypatch):
+@pytest.mark.parametrize("revision", [None, "v2"])
+def test_a_hub_id_fetches_only_this_layers_files_from_one_commit(saved, tmp_path, monkeypatch, revision):
     """The real client, offline, on a cache that holds the model."""
     repository, commit, asked = tmp_path / "models--owner--tiny", "c" * 40, []
     shutil.copytree(saved[1], repository / "snapshots" / commit)
     (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
+    (repository / "refs" / (revision or "main")).write_text(commit)
     download = huggingface_hub.hf_hub_download
 
     def from_the_cache(name, file, revision):
@@ -369,12 +424,12 @@ def test_a_hub_id_fetches_only_this_layers_files_from_one_commit(saved, tmp_path
         return download(name, file, revision=revision, cache_dir=tmp_path, local_files_only=True)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", from_the_cache)
-    assert_acts_as(open_layer("owner/tiny", 1, table="disk"), saved[0].model.layers[1].ple)
+    assert_acts_as(open_layer("owner/tiny", 1, table="disk", revision=revision), saved[0].model.layers[1].ple)
     weight_map = json.loads((saved[1] / INDEX).read_text())["weight_map"]
     needed = {file for key, file in weight_map.items() if key.startswith(LAYER)}
     assert needed < set(weight_map.values())
-    assert asked[0] == ("config.json", None)
-    assert sorted(asked[1:]) == sorted((file, commit) for file in (*needed, INDEX))
+    assert asked[0] == ("config.json", revision)
+    assert set(asked[1:]) == {(file, commit) for file in (*needed, INDEX, "config.json", "engram.json")}
     with pytest.raises(FileNotFoundError, match="owner/absent is no folder, and the Hub gave no config"):
         open_layer("owner/absent", 1)
 

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engram import Engram
-from engram.checkpoint import export_layer, load_layer
+from engram.checkpoint import export_layer, load_layer, pieces
 from engram.hf import load_engram, save_engram
 from engram.kernels.lookup.formats import FORMATS
-from engram.offload import map_table, pieces, quantize_table, to_host
+from engram.offload import map_table, quantize_table, to_host
 from engram.optim import table_parameters
 from tests.hf import models
 from tests.modules.fp8_tensors import E2M1, exact_values

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from engram.checkpoint.files import FileTensor
 from engram.functional.decoding import decode_rows
 from engram.kernels.lookup.formats import E2M1, E8M0, FORMATS, ROW, Encoded, Format, format_of
-from engram.offload.files import FileTensor
 
 # DeepSeek's, the quantising tools' and the engines' own. All of them multiply.
 SCALE_NAMES = "scale", "weight_scale", "weight_scale_inv"
@@ -18,7 +18,7 @@ _FACTOR_NAME = "weight_scale_2"
 _SHARD = re.compile(r"(?<![^.])shard_(0|[1-9][0-9]*)\.(?=[^.]+$)")
 # vLLM passes over these in Qwen's files.
 _UNUSED = re.compile(r"(.*\.)?(hashstats_\w*|token_lookup)")
-_PLAIN_DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
+PLAIN_DTYPES = torch.bfloat16, torch.float16, torch.float32, torch.float64
 _VALUES_PER_SLICE = 1 << 22
 
 
@@ -102,14 +102,14 @@ def find_table(tensors: Mapping[str, Any], key: str, rows: int, width: int) -> S
     known = [stem + name for name in (*SCALE_NAMES, _FACTOR_NAME)]
     names = {_SHARD.sub("", str(name)) for name in tensors if name not in values.pieces and not is_unused(name)}
     beside = {name: _find_matrix(tensors, name) for name in sorted(names) if name in known or is_of_table(name, key)}
-    if not beside and values.dtype in _PLAIN_DTYPES and values.shape == (rows, width):
+    if not beside and values.dtype in PLAIN_DTYPES and values.shape == (rows, width):
         return SavedTable(None, [values], None)
 
     scales, factor = next((beside[name] for name in known[:-1] if name in beside), None), beside.get(known[-1])
     if factor is None and scales is not None and math.prod(scales.shape) == 1:
         scales, factor = None, scales
     matrices = [values] if scales is None else [values, scales]
-    is_number = factor is None or (factor.dtype in _PLAIN_DTYPES and math.prod(factor.shape) == 1)
+    is_number = factor is None or (factor.dtype in PLAIN_DTYPES and math.prod(factor.shape) == 1)
     if is_number and len(beside) == len(matrices) - (factor is None):  # nothing is left over
         for kind in FORMATS.values():
             if kind.has_factor == (factor is not None) and _fits(kind, matrices, rows, width):

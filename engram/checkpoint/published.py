@@ -1,12 +1,14 @@
 """From a released model's `config.json` and tokenizer to the arguments of its `Engram` layers."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from engram.checkpoint.files import Locate, read_json
 from engram.config import EngramConfig
-from engram.offload.files import Locate, read_json
+from engram.kernels.lookup.formats import FORMATS
 from engram.vocabulary import compress_vocabulary
 
 # Our fields, with theirs. Where Qwen's file leaves one out, transformers' default holds, which is the preset's.
@@ -34,6 +36,22 @@ _DEEPSEEK_FIELDS = {
     "pad_token_id": "engram_pad_token_id",
     "eps": "rms_norm_eps",
 }
+# By `model_type`.
+_FAMILIES = {"deepseek_v41": "deepseek_v41", "qwen4_exp": "qwen", "qwen4_moe": "qwen", "qwen4": "qwen"}
+_OF_THE_LAYER = re.compile(r"^engram|_engram_|(^|_)(ple|(?<!no_repeat_)ngram)(_|$)")
+# After those that are read come those that only say how the table is cut, typed or placed, which its tensors show.
+_KNOWN = {
+    "qwen": {*_QWEN_FIELDS.values(), "ple_layer_ids", "ple_embed_dim"}
+    | {"split_ngram_parts", "ple_embedding_dtype", "ple_offload_embedding", "ple_offload_backend", "ple_offload_dir"},
+    "deepseek_v41": {*_DEEPSEEK_FIELDS.values(), "engram_num_embeddings", "engram_compressed_vocab_size"}
+    | {"engram_embed_layers"},
+}
+# With any other value, bytes of the same shape would mean something else.
+_STORAGE: dict[str, Any] = {
+    "engram_embed_quant": tuple(FORMATS),
+    "engram_embed_block_size": (32,),
+    "engram_embed_scale_dtype": ("ue8m0",),
+}
 
 
 class Published(NamedTuple):
@@ -46,22 +64,39 @@ class Published(NamedTuple):
 
 def read_model(locate: Locate) -> Published:
     path = locate("config.json")
-    fields = read_json(path)
-    if isinstance(text := fields.get("text_config"), dict):
-        fields |= text
-    if fields.get("engram_layer_ids"):
-        token_map = _read_token_map(locate("tokenizer.json"))
-    elif not fields.get("ple_layer_ids"):
+    family, fields = check_config(path)
+    if family is None:
         raise ValueError(
-            f"{path} must list Qwen's ple_layer_ids or DeepSeek-V4.1's engram_layer_ids, but has neither. "
-            f"Its model_type is {fields.get('model_type')!r}."
+            f"model_type in {path} must be one of {list(_FAMILIES)}, but got {fields.get('model_type')!r}. Another "
+            "model's layer may have the same fields and another formula."
         )
+    if not fields.get(ids := "ple_layer_ids" if family == "qwen" else "engram_layer_ids"):
+        raise ValueError(f"{path} must list the blocks that have an Engram layer in {ids}, but has none")
+    token_map = None if family == "qwen" else _read_token_map(locate("tokenizer.json"))
     try:
-        return _deepseek(fields, token_map) if fields.get("engram_layer_ids") else _qwen(fields)
+        return _qwen(fields) if token_map is None else _deepseek(fields, token_map)
     except KeyError as error:
         raise ValueError(f"{path} must have the field {error.args[0]}") from None
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path} doesn't describe an Engram layer: {error}") from None
+
+
+def check_config(path: Path) -> tuple[str | None, dict[str, Any]]:
+    """The family, if it is a known one, and the fields. Raises for a field of its layer that nothing here follows."""
+    outer = read_json(path)
+    text = outer["text_config"] if isinstance(outer.get("text_config"), dict) else {}
+    family = _FAMILIES.get(str((outer | text).get("model_type")).removesuffix("_text"))
+    if family is None:
+        return None, outer | text
+    for section in outer, text, outer.get("quantization_config"), text.get("quantization_config"):
+        for name, value in section.items() if isinstance(section, dict) else ():
+            is_known = name in _KNOWN[family] or value in (None, {}, *_STORAGE.get(name, ()))
+            if _OF_THE_LAYER.search(name) and not is_known:
+                raise ValueError(
+                    f"{path} has {name} = {value!r}, which engram-gate doesn't support. Without it the layer could "
+                    "give wrong values, so use the model's original release."
+                )
+    return family, text | outer if family == "deepseek_v41" else outer | text  # as each one's engines do
 
 
 def _qwen(fields: dict[str, Any]) -> Published:

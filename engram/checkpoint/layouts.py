@@ -1,35 +1,30 @@
 """The checkpoint layouts of the three published families, to and from an `Engram` layer."""
 
-import os
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from engram import validation
+from engram.checkpoint import pieces
+from engram.checkpoint.pieces import PLAIN_DTYPES
 from engram.distributed import ShardedTable, local_rows
 from engram.functional.decoding import decode_rows
-from engram.functional.lookup import on_huge_pages
 from engram.kernels.lookup.formats import E4M3, E8M0, FORMATS, Encoded
 from engram.modules.layer import Engram
 from engram.modules.saved_hash import are_odd
-from engram.modules.table import Table
-from engram.offload import files, pieces, to_host
-from engram.offload.mapped import MappedTable
+from engram.offload.pinned import PinnableTable
 from engram.offload.quantized import QuantizedTable
-from engram.published import read_model
 
-__all__ = ["export_layer", "load_layer", "open_layer"]
-
-_PLACES = "resident", "host", "disk"
 _MOST_SHARDS = 1 << 20
 _TILE = FORMATS["fp8"].block
-# What may stand before `layers.N` in a released model. Its draft model's layers are under `mtp`.
-_DECODER = r"((model|language_model)\.)*"
+_OWN_KEYS = re.compile(
+    r"hasher\.\w+|table\.(weight|codes|scales|factor)|projection\.(weight|bias)|gate\.weight_(hidden|embed)"
+    r"|conv\.(norm_)?weight"
+)
 
 # Each function maps a layout's keys to views of a layer's `state_dict`. Export reads the views and load writes them.
 _Tensors = dict[str, Tensor]
@@ -74,20 +69,19 @@ def _paper_views(own: _Tensors) -> _Tensors:
 class _Layout(NamedTuple):
     table: str
     views: Callable[[_Tensors], _Tensors]
-    bias: bool = False
-    zero_centered: bool = False
+    config: dict[str, Any]  # what the tensors don't say, but mean nothing without
     conv: bool = True
     token_map: bool = True  # whether the family has one; no layout stores it
-    cut_at_pad: bool = False
     tiled: str | None = None  # a module whose `weight` may be E4M3, with an E8M0 `scale` for each 32 × 32
 
 
-_LAYOUTS = {
-    "deepseek_v41": _Layout("embed.weight", _deepseek_v41_views, conv=False, tiled="wkv"),
-    "qwen": _Layout(
-        "ple_embedding.ngram_embedding.weight", _qwen_views, zero_centered=True, token_map=False, cut_at_pad=True
-    ),
-    "paper": _Layout("multi_head_embedding.embedding.weight", _paper_views, bias=True),
+_PAPER = {"bias": True, "zero_centered": False, "cut_at_pad": False, "multiplier_rule": "numpy"}
+_DEEPSEEK_V41 = _PAPER | {"bias": False, "seed": 0, "min_heads": 0}
+_QWEN = {"bias": False, "zero_centered": True, "cut_at_pad": True}  # its multipliers are saved
+LAYOUTS = {
+    "deepseek_v41": _Layout("embed.weight", _deepseek_v41_views, _DEEPSEEK_V41, conv=False, tiled="wkv"),
+    "qwen": _Layout("ple_embedding.ngram_embedding.weight", _qwen_views, _QWEN, token_map=False),
+    "paper": _Layout("multi_head_embedding.embedding.weight", _paper_views, _PAPER),
 }
 
 
@@ -102,7 +96,7 @@ def export_layer(layer: Engram, layout: str, *, shards: int | None = None) -> di
         validation.check_count("shards", shards, _MOST_SHARDS)
         if table is None or isinstance(table, DTensor):
             raise ValueError("shards needs a table that the layer holds whole, but got a mapped or a sharded one")
-    return tensors if table is None else pieces.name_table(_LAYOUTS[layout].table, table, shards) | tensors
+    return tensors if table is None else pieces.name_table(LAYOUTS[layout].table, table, shards) | tensors
 
 
 @torch.no_grad()
@@ -117,7 +111,13 @@ def load_layer(layer: Engram, tensors: Mapping[str, Tensor], layout: str) -> Non
         raise TypeError(f"tensors must be a mapping from keys to tensors, but got {type(tensors).__name__}")
     if any(tensor.is_meta for tensor in layer.state_dict().values()):
         raise ValueError("layer is on meta, which can't hold values. Call layer.to_empty(device=...) first.")
-    table_key, tiled = _LAYOUTS[layout].table, _LAYOUTS[layout].tiled
+    if LAYOUTS[layout].token_map and layer.hasher.token_map is None:
+        raise ValueError(
+            f"the {layout!r} layout doesn't hold its vocabulary map, and this layer has none, so every n-gram would "
+            "read a wrong row. Build the layer with token_map=compress_vocabulary(tokenizer), or with "
+            "token_map=range(vocab_size) if it was trained without a map."
+        )
+    table_key, tiled = LAYOUTS[layout].table, LAYOUTS[layout].tiled
     saved, problems = None, []
     others = {key: each for key, each in tensors.items() if not pieces.is_unused(key)}
     if table is not None:
@@ -131,8 +131,9 @@ def load_layer(layer: Engram, tensors: Mapping[str, Tensor], layout: str) -> Non
         scale = next((key for name in pieces.SCALE_NAMES if (key := f"{tiled}.{name}") in others), f"{tiled}.scale")
     if problems := problems + _find_problems(views, others, tiled, scale):
         raise ValueError(f"the tensors don't fit this layer in the {layout!r} layout:\n  " + "\n  ".join(problems))
-    _warn_of_another_hash(layer, layout)
 
+    if isinstance(layer.table, PinnableTable):
+        layer.table.finish_reads()
     if saved is not None and table is not None:
         _write_table(table, saved)
     for key, view in views.items():
@@ -140,89 +141,8 @@ def load_layer(layer: Engram, tensors: Mapping[str, Tensor], layout: str) -> Non
             _decode_tiles_into(view, tensors[key], tensors[scale])
         else:
             view.copy_(tensors[key])
-    # A load is what makes a frozen gate refresh its fused weight.
+    # A load is what makes a frozen gate refresh `weight_fused`.
     layer.load_state_dict(layer.gate.state_dict(prefix="gate."), strict=False)
-
-
-@torch.no_grad()
-def open_layer(
-    folder: str | os.PathLike[str],
-    layer_id: int,
-    *,
-    table: str = "resident",
-    device: Any = None,
-    dtype: torch.dtype | None = None,
-) -> Engram:
-    """The Engram layer of block `layer_id`, counted from 0, of a Qwen or DeepSeek-V4.1 model. It adds the residual.
-
-    Args:
-        folder: the model's folder or Hub id. Only the files that hold this layer are opened or fetched.
-        table: "resident" on `device`, "host" as with `to_host`, or "disk" as with `map_table`. It keeps its stored
-            format in each.
-        dtype: of the other weights. By default, that in which they were saved.
-    """
-    if table not in _PLACES:
-        raise ValueError(f"table must be one of {list(_PLACES)}, but got {table!r}")
-    if dtype is not None:
-        validation.check_float_dtype("dtype", dtype)
-    device = torch.empty(0, device=device).device
-    if device.type == "meta":
-        raise ValueError("device must be able to hold values, but got meta")
-    locate = files.locator_for(folder)
-    model = read_model(locate)
-    if type(layer_id) is not int or layer_id not in model.config.layer_ids:
-        raise ValueError(
-            f"layer_id must be one of {list(model.config.layer_ids)}, the blocks of {folder} that have an Engram "
-            f"layer, counted from 0, but got {layer_id!r}"
-        )
-    tensors = files.SavedTensors.of_model(folder, locate)
-    prefix = _find_prefix(tensors, f"layers.{layer_id}.{model.module}.", folder)
-    own = {key.removeprefix(prefix): key for key in tensors if key.startswith(prefix) and not pieces.is_unused(key)}
-    table_key = _LAYOUTS[model.layout].table
-    others = {name: tensors[key].read() for name, key in own.items() if not pieces.is_of_table(name, table_key)}
-
-    dtype = dtype or _saved_dtype(others)
-    layer = Engram(model.config, layer_id, token_map=model.token_map, device="meta", dtype=dtype)
-    rows, width = layer.table.weight.shape
-    if model.rows is not None and model.rows[layer_id] != rows:
-        raise ValueError(
-            f"config.json of {folder} gives this layer {model.rows[layer_id]!r} rows in engram_num_embeddings, but its "
-            f"other fields give it {rows}"
-        )
-    layer.table = nn.Module()  # type: ignore[assignment]  # no memory and no download for it until the rest fits
-    layer.to_empty(device=device).gate.reset_parameters()
-    load_layer(layer, others, model.layout)
-
-    saved = pieces.find_table(tensors, prefix + table_key, rows, width)
-    if table == "disk":
-        layer.table = MappedTable(tensors.path, prefix + table_key, rows, width, dtype)
-    else:
-        layer.table = _read_table(saved, rows, width, dtype, torch.device("cpu") if table == "host" else device)
-    return to_host(layer) if table == "host" else layer
-
-
-def _find_prefix(tensors: Mapping[str, Any], module: str, folder: object) -> str:
-    pattern = re.compile(_DECODER + re.escape(module))
-    found = sorted({match[0] for match in map(pattern.match, tensors) if match})
-    if len(found) != 1:
-        raise ValueError(f"{folder} must have the tensors of one {module[:-1]}, but has {found or 'none'}")
-    return found[0]
-
-
-def _saved_dtype(tensors: _Tensors) -> torch.dtype:
-    """That of the largest weight. An FP8 one decodes to bf16."""
-    largest = max(tensors.values(), key=Tensor.numel, default=None)
-    return largest.dtype if largest is not None and _is_plain_float(largest.dtype) else torch.bfloat16
-
-
-def _read_table(saved: pieces.SavedTable, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Table:
-    if saved.format is None:
-        weight = on_huge_pages(torch.empty(rows, width, dtype=saved.dtypes[0], device=device))
-        saved.decode_into(weight)
-        return Table(rows, width, _weight=weight)
-    table = QuantizedTable(saved.format, rows, width, dtype, device)
-    saved.copy_into(table.encoded)
-    return table
 
 
 def _own_table(layer: Engram) -> Tensor | Encoded | None:
@@ -234,7 +154,7 @@ def _find_table(layer: Engram, tensors: Mapping[str, Tensor], key: str) -> piece
     for name, each in tensors.items():
         if isinstance(each, DTensor) and pieces.is_of_table(name, key):
             has_same_mesh = isinstance(table.weight, DTensor) and table.weight.device_mesh == each.device_mesh
-            if name != key or not _is_plain_float(each.dtype) or not has_same_mesh:
+            if name != key or each.dtype not in PLAIN_DTYPES or not has_same_mesh:
                 raise ValueError(f"{name} is a DTensor, which fits only a table that is sharded over the same mesh")
     saved = pieces.find_table(tensors, key, table.num_embeddings, table.embedding_dim)
     if isinstance(table, QuantizedTable) and saved.name != table.format:
@@ -255,12 +175,15 @@ def _views(layer: Engram, name: str) -> _Tensors:
     """All but the table."""
     if not isinstance(layer, Engram):
         raise TypeError(f"layer must be an Engram, but got {type(layer).__name__}")
-    if name not in _LAYOUTS:
-        raise ValueError(f"layout must be one of {list(_LAYOUTS)}, but got {name!r}")
-    layout, config = _LAYOUTS[name], layer.config
-    for key in ("bias", "zero_centered"):
-        if getattr(config, key) != getattr(layout, key):
-            raise ValueError(f"the {name!r} layout needs {key}={getattr(layout, key)}, but got {getattr(config, key)}")
+    if name not in LAYOUTS:
+        raise ValueError(f"layout must be one of {list(LAYOUTS)}, but got {name!r}")
+    layout, config = LAYOUTS[name], layer.config
+    for key, value in layout.config.items():
+        if getattr(config, key) != value:
+            raise ValueError(
+                f"the {name!r} layout needs {key}={value!r}, but got {getattr(config, key)!r}. Build the layer with "
+                "the family's config. A layer of your own design is saved by its state_dict."
+            )
     if layout.conv != (config.conv_kernel_size > 0):
         needed = "above 0" if layout.conv else "of 0"
         raise ValueError(f"the {name!r} layout needs a conv_kernel_size {needed}, but got {config.conv_kernel_size}")
@@ -269,28 +192,11 @@ def _views(layer: Engram, name: str) -> _Tensors:
 
     own = layer.state_dict()
     for key, tensor in own.items():
+        if not _OWN_KEYS.fullmatch(key):
+            raise ValueError(f"the {name!r} layout has no place for this layer's {key}. Merge or remove what added it.")
         if isinstance(tensor, DTensor) and not (key == "table.weight" and isinstance(layer.table, ShardedTable)):
             raise ValueError(f"{key} is a DTensor. Load the layer before fully_shard, and export an unsharded one.")
     return layout.views(own)
-
-
-def _warn_of_another_hash(layer: Engram, name: str) -> None:
-    """The parts of a family's hash that its checkpoints leave to the layer."""
-    layout, cures = _LAYOUTS[name], []
-    if layout.token_map and layer.hasher.token_map is None:
-        cures.append(
-            "token_map=compress_vocabulary(tokenizer), or token_map=range(vocab_size) if it was trained without a map"
-        )
-    if layout.token_map and layer.config.multiplier_rule != "numpy":
-        cures.append("a config with multiplier_rule='numpy'")
-    if layer.config.cut_at_pad != layout.cut_at_pad:
-        cures.append(f"a config with cut_at_pad={layout.cut_at_pad}")
-    for cure in cures:
-        warnings.warn(
-            f"this layer hashes otherwise than the {name!r} family, whose checkpoints don't hold the whole hash, so "
-            f"n-grams will read wrong rows. Build the layer with {cure}.",
-            stacklevel=4,  # past `no_grad`
-        )
 
 
 def _find_problems(views: _Tensors, tensors: Mapping[str, Tensor], tiled: str | None, scale: str | None) -> list[str]:
@@ -318,18 +224,14 @@ def _compare(key: str, given: Any, like: Tensor) -> str | None:
         return f"must have shape {list(like.shape)}, but got {list(given.shape)}"
     if isinstance(given, DTensor):
         return "is a DTensor, which fits only a table that is sharded over the same mesh"
-    if given.dtype != like.dtype and not (_is_plain_float(given.dtype) and _is_plain_float(like.dtype)):
-        return f"must be {'floating-point' if _is_plain_float(like.dtype) else like.dtype}, but got {given.dtype}"
+    if given.dtype != like.dtype and not (given.dtype in PLAIN_DTYPES and like.dtype in PLAIN_DTYPES):
+        return f"must be {'floating-point' if like.dtype in PLAIN_DTYPES else like.dtype}, but got {given.dtype}"
     # Saved multipliers replace the layer's. Primes and offsets are the table's geometry, which the config fixes.
     if key.endswith(("offsets", "vocab_sizes")) and not torch.equal(given.cpu(), like.cpu()):
         return f"must be {like.tolist()}, but got {given.tolist()}: check rows_per_head, layer_ids and layer_id"
     if key.endswith("multipliers") and not are_odd(given).all():
         return f"must be odd, but got {given.tolist()}: a cast or an average has rounded them. Use the original ones."
     return None
-
-
-def _is_plain_float(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize > 1
 
 
 def _decode_tiles_into(target: Tensor, values: Tensor, scales: Tensor) -> None:

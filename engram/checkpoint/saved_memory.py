@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from engram.checkpoint.files import Locate, SavedTensors, read_json
 from engram.config import EngramConfig
 from engram.functional.lookup import on_huge_pages
 from engram.modules.layer import Engram
-from engram.offload.files import Locate, SavedTensors, read_json
 from engram.offload.host import to_host
 from engram.offload.mapped import map_table
 from engram.offload.quantizing import quantize_as_saved
@@ -52,7 +52,7 @@ class Saved(NamedTuple):
 
 
 def holds_memory(locate: Locate) -> bool:
-    return find(locate, INDEX) is not None or RECORD in _model_fields(locate)
+    return RECORD in _model_fields(locate) or find(locate, INDEX) is not None
 
 
 def find(locate: Locate, name: str) -> Path | None:

@@ -82,6 +82,16 @@ class SavedTensors(Mapping[str, FileTensor]):
             raise ValueError(f"weight_map in {index} must map each tensor to a file of that folder")
         return cls(name, index, files, locate)
 
+    @classmethod
+    def at(cls, path: Path) -> "SavedTensors":
+        """A model's folder, its index, or a file. A file that an index names stands for the whole model."""
+        if path.is_dir():
+            return cls.of_model(path, locator_for(path))
+        if path.suffix == ".json":
+            return cls.of_model(path.parent, locator_for(path.parent), _existing(path).name)
+        model = cls.at(path.with_name(INDEX)) if path.with_name(INDEX).is_file() else None
+        return model if model is not None and path.name in model._files.values() else cls.of_file(path)
+
     def __getitem__(self, key: str) -> FileTensor:
         if key not in self._files:
             known = (each for header in self._headers.values() for each in header.values())
@@ -148,7 +158,7 @@ class _HubModel:
             path = Path(
                 hf_hub_download(self._repository, name, revision=self._commit or self._revision, **self._options)
             )
-        except (errors.EntryNotFoundError, errors.RepositoryNotFoundError) as error:
+        except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
             raise FileNotFoundError(f"{self._repository} is no folder, and the Hub gave no {name}: {error}") from error
         self._commit = self._commit or path.parents[len(Path(name).parts) - 1].name
         return path
