@@ -1,34 +1,60 @@
 """Gives an NVIDIA GPU a view of a tensor in host memory."""
 
-import contextlib
 import os
+import threading
 import weakref
 from ctypes import byref, c_size_t, c_uint64, c_void_p
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from engram import torch_private
 from engram.kernels.backends.cuda.driver import DriverError, Gpu, open_driver
+from engram.kernels.backends.devices import is_capturing
 
 CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP = 1, 2
 
 
-class _LockedPages:
-    """A tensor's memory, locked where it lies: `Tensor.pin_memory` would copy a table that may fill the machine."""
+class _Lock:
+    """Memory that is locked where it lies: `Tensor.pin_memory` would copy a table that may fill the machine."""
 
+    def __init__(self, tensor: Tensor, gpu: Gpu) -> None:
+        self.start, self.end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+        flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
+        gpu.call("cuMemHostRegister_v2", c_void_p(self.start), c_size_t(tensor.nbytes), flags)
+        # A lock outlives `munmap`, and a GPU would read the old pages for the next table at this address.
+        self.storage = tensor.untyped_storage()
+        self.gpus: dict[torch.device, Gpu] = {}  # all that have read it
+        self.views = 0
+
+    def unlock(self) -> bool:
+        """False if it must wait. A sync would fail during a capture, and spoil it."""
+        try:
+            if any(map(is_capturing, self.gpus)):
+                return False
+            for gpu in self.gpus.values():
+                gpu.call("cuCtxSynchronize")
+            gpu.call("cuMemHostUnregister", c_void_p(self.start))
+        except RuntimeError:  # another thread is capturing, or a device-side assert has ended the context
+            return False
+        return True
+
+
+_locks: list[_Lock] = []
+_guard = threading.RLock()  # the garbage collector may release a view on any thread
+
+
+class _LockedPages:
     def __init__(self, tensor: Tensor, device: torch.device) -> None:
-        gpu, start, address = Gpu(open_driver(), device.index or 0), c_void_p(tensor.data_ptr()), c_uint64()
+        gpu, address = Gpu(open_driver(), device.index or 0), c_uint64()
         self._storage = tensor.untyped_storage()
-        # Layers on several GPUs may share one table, which stays locked until the last has gone.
-        self._owner = _owners.get(tensor.data_ptr())
-        if self._owner is None and not tensor.is_pinned():
-            flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP
-            gpu.call("cuMemHostRegister_v2", start, c_size_t(tensor.nbytes), flags)
-            weakref.finalize(self, _unlock, gpu, start, os.getpid(), self._storage).atexit = False
-            _owners[tensor.data_ptr()] = self
-        gpu.call("cuMemHostGetDevicePointer_v2", byref(address), start, 0)
+        with _guard:
+            _unlock_unused()
+            if lock := _lock_for(tensor, gpu):
+                lock.views += 1
+                lock.gpus[device] = gpu
+                weakref.finalize(self, _release, lock, os.getpid()).atexit = False
+        gpu.call("cuMemHostGetDevicePointer_v2", byref(address), c_void_p(tensor.data_ptr()), 0)
         self.__cuda_array_interface__ = {
             "shape": (tensor.nbytes,),
             "typestr": "|u1",
@@ -37,14 +63,34 @@ class _LockedPages:
         }
 
 
-_owners: weakref.WeakValueDictionary[int, _LockedPages] = weakref.WeakValueDictionary()
+def _lock_for(tensor: Tensor, gpu: Gpu) -> _Lock | None:
+    """Layers on several GPUs may share one. `None` if the tensor's owner has pinned it."""
+    start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    for lock in _locks:
+        if lock.start < end and start < lock.end:
+            if lock.storage is tensor.untyped_storage() and lock.start <= start and end <= lock.end:
+                return lock
+            raise DriverError("some of its addresses are locked for another table")
+    if tensor.is_pinned():
+        return None
+    _locks.append(lock := _Lock(tensor, gpu))
+    return lock
 
 
-def _unlock(gpu: Gpu, start: c_void_p, process: int, kept_until_now: Any) -> None:
+def _release(lock: _Lock, process: int) -> None:
     if os.getpid() == process:  # a forked child can't use the driver
-        with contextlib.suppress(DriverError):  # after a device-side assert, the context is gone
-            gpu.call("cuCtxSynchronize")
-            gpu.call("cuMemHostUnregister", start)
+        with _guard:
+            lock.views -= 1
+            _unlock_unused()
+
+
+def _unlock_unused() -> None:
+    """One that can't be unlocked now keeps its memory, until another table is locked or released."""
+    for lock in _locks.copy():
+        if lock.gpus and not lock.views and lock in _locks:
+            _locks.remove(lock)
+            if not lock.unlock():
+                _locks.append(lock)
 
 
 def _as_device_bytes(pages: _LockedPages, device: torch.device) -> Tensor:
