@@ -196,8 +196,8 @@ def ignore_in_ddp(model: nn.Module, names: list[str]) -> None:
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
 
 
-def has_communication_hook(ddp: Any) -> bool:
-    return "comm_hook" in ddp._get_ddp_logging_data()
+def communication_hook_name(ddp: Any) -> str | None:
+    return ddp._get_ddp_logging_data().get("comm_hook")
 
 
 def process_group_named(name: Any) -> "torch.distributed.ProcessGroup":

@@ -1,6 +1,7 @@
 """Tables under `DistributedDataParallel`. NCCL has no sparse all-reduce, so the ranks send each other their rows."""
 
 import functools
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,31 +31,28 @@ def watch_ddp(table_type: type[nn.Embedding]) -> None:
                 )
             ddp.parameters_to_ignore.add(name)
         if any(table.sparse and table.weight.requires_grad for table in tables.values()):
-            _reduce_from_first_call(ddp)
+            ddp.register_forward_pre_hook(_take_over_reduction)
 
     nn.modules.module.register_module_module_registration_hook(on_child)
 
 
-def _reduce_from_first_call(ddp: DistributedDataParallel) -> None:
-    """A communication hook needs the finished constructor, and DDP takes only one."""
-
-    def register(ddp: DistributedDataParallel, arguments: object) -> None:
-        if not torch_private.has_communication_hook(ddp):
-            ddp.register_comm_hook(ddp.process_group, _mean_over_ranks)
-        elif dist.get_backend(ddp.process_group) != "gloo":
-            raise ValueError(
-                "under DistributedDataParallel, a sparse table needs the communication hook for itself, and there "
-                "is only one. Remove your hook, or use engram.distributed.shard_table."
-            )
-        handle.remove()
-
-    handle = ddp.register_forward_pre_hook(torch.compiler.disable(register))
+def _take_over_reduction(ddp: DistributedDataParallel, arguments: object) -> None:
+    """Before each call: a communication hook needs the finished constructor, and a copy of the wrapper loses it."""
+    hook = torch_private.communication_hook_name(ddp)
+    if hook is None:
+        is_default = ddp.process_group is dist.group.WORLD  # DDP keeps the argument, and a group can't be copied
+        ddp.register_comm_hook(None if is_default else ddp.process_group, _mean_over_ranks)
+    elif hook != _mean_over_ranks.__name__ and dist.get_backend(ddp.process_group) != "gloo":
+        raise ValueError(
+            f"a sparse table needs DistributedDataParallel's one communication hook, but that is already {hook}. "
+            "Remove your hook, or use engram.distributed.shard_table."
+        )
 
 
-def _mean_over_ranks(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _mean_over_ranks(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    grad = bucket.buffer()
+    grad, group = bucket.buffer(), dist.group.WORLD if group is None else group
     if not grad.is_sparse:
         return allreduce_hook(group, bucket)
     rows, values = summed_parts(grad)

@@ -17,7 +17,4 @@ def test_ddp_fsdp_dtensor_and_a_checkpoint_loaded_on_one_rank(tmp_path):
     model.gate.freeze()
     dcp.load(model.state_dict(), checkpoint_id=tmp_path)
     torch.testing.assert_close(model.state_dict(), models.make().state_dict(), rtol=0, atol=0)
-    with pytest.raises(RuntimeError, match=r"Call freeze\(\) again"):  # this way of loading fires no hook
-        model(features)
-    model.gate.freeze()
     assert_close(model(features), models.exact(models.make())(features.double()))

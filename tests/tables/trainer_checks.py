@@ -214,7 +214,19 @@ def check_wrappers_name_what_they_cannot_take(mesh):
         hooked(*random_inputs()[:2])
 
 
+def check_ddp_copied_and_compiled(mesh):
+    wrapped, rank = DistributedDataParallel(empty_layer("paper", sparse=True).table), dist.get_rank()
+    with mock.patch.object(dist, "get_backend", return_value="nccl"):
+        for change in copy.deepcopy, copy.deepcopy, functools.partial(torch.compile, backend="aot_eager"):
+            wrapped = change(wrapped)
+            for _ in range(2):
+                wrapped.zero_grad()
+                wrapped(torch.tensor([rank])).sum().mul(mesh.size()).backward()
+                assert wrapped.module.weight.grad.to_dense()[: mesh.size()].eq(1).all()
+
+
 def check_trainers(mesh):
+    check_ddp_copied_and_compiled(mesh)
     check_all_ranks_skip_an_overflow(mesh)
     check_a_whole_layer_skips_an_overflow(mesh)
     check_masked_tokens_are_in_no_gradient(mesh)
