@@ -44,11 +44,19 @@ class Counts(NamedTuple):
     alarms: list[int]  # of every rank of the mesh
 
 
+class Request(NamedTuple):
+    """A lookup's rows, by owner. The shapes don't depend on their values."""
+
+    wanted: Tensor  # the distinct rows in order, then padding
+    position: Tensor  # of each row of the lookup among them
+    per_owner: Tensor  # how many of them each shard holds
+
+
 class Fetch(NamedTuple):
     """A lookup whose values are on their way."""
 
     rows: Tensor  # as asked for, flat
-    position: Tensor  # of each of them in `values`
+    request: Request
     served: Tensor  # the rows that were asked of this rank
     sent: Tensor  # their values at that time
     values: Tensor  # of the distinct rows; readable after `arrival.wait()`
@@ -57,17 +65,17 @@ class Fetch(NamedTuple):
 
 def start_fetch(local: Tensor, rows: Tensor, shard: Shard) -> Fetch:
     rows = rows.flatten().to(torch.int64, copy=True)
-    wanted, position, per_owner = _by_owner(rows, shard)
-    counts = _exchange_counts(per_owner, per_owner.new_zeros(()), shard)
+    request = _by_owner(rows, shard)
+    counts = _exchange_counts(request.per_owner, rows.new_zeros(()), shard)
     if any(counts.alarms):
         raise RuntimeError(
             f"rank {counts.alarms.index(1)} of the table's mesh gave its Engram layer bad input, such as "
             "an id outside the vocabulary. That rank's error has the details."
         )
-    served = _to_owners(wanted, counts, shard)
+    served = _to_owners(request.wanted, counts, shard)
     sent, values = local.index_select(0, served - shard.first), local.new_empty(sum(counts.wanted), local.shape[1])
     arrival = dist.all_to_all_single(values, sent, counts.wanted, counts.served, group=shard.shards, async_op=True)
-    return Fetch(rows, position, served, sent, values, arrival)
+    return Fetch(rows, request, served, sent, values, arrival)
 
 
 def abandon_fetch(device: torch.device, shard: Shard) -> None:
@@ -76,18 +84,17 @@ def abandon_fetch(device: torch.device, shard: Shard) -> None:
     _exchange_counts(nothing, nothing.new_ones(()), shard)
 
 
-def return_gradients(grad: Tensor, rows: Tensor, shard: Shard, divisor: int) -> tuple[Tensor, Tensor, bool]:
-    """From the gradient of a lookup at `rows`: this rank's rows, all ranks' shares for them, and if any overflowed.
+def return_gradients(grad: Tensor, request: Request, shard: Shard, divisor: int) -> tuple[Tensor, Tensor, bool]:
+    """From the gradient of a lookup: this rank's rows, all ranks' shares for them, and if any overflowed.
 
     The shares are in at least fp32, so that their total is rounded once.
     """
-    rows, grad, real = rows.flatten().long(), grad.reshape(-1, grad.shape[-1]), compute_dtype(grad.dtype)
-    wanted, position, per_owner = _by_owner(rows, shard)
+    (wanted, position, per_owner), grad, real = request, grad.reshape(-1, grad.shape[-1]), compute_dtype(grad.dtype)
     extremes = torch.stack(grad.aminmax()).to(real) if grad.numel() else grad.new_zeros(1, dtype=real)
     # With room to spare, so that no later sum can overflow on the row's owner alone.
     overflows = ~(extremes.abs() < torch.finfo(real).max / 2**40).all()
-    counts = _exchange_counts(per_owner * ~is_of_masked_tokens(rows, extremes), overflows.long(), shard)
-    sent = len(rows) if any(counts.wanted) else 0
+    counts = _exchange_counts(per_owner * ~is_of_masked_tokens(wanted, extremes), overflows.long(), shard)
+    sent = len(grad) if any(counts.wanted) else 0
     shares = dense_sums(position[:sent], grad[:sent], sum(counts.wanted), real).div_(divisor)
     rows, shares = _to_owners(wanted, counts, shard), _to_owners(shares, counts, shard)
     if shard.replicas is not None:
@@ -102,13 +109,12 @@ def with_nan(rows: Tensor, shares: Tensor, shard: Shard) -> tuple[Tensor, Tensor
     )
 
 
-def _by_owner(rows: Tensor, shard: Shard) -> tuple[Tensor, Tensor, Tensor]:
-    """The distinct rows in order and then padding, each row's position among them, and how many each shard holds."""
+def _by_owner(rows: Tensor, shard: Shard) -> Request:
     ordered, order = rows.sort()
     seen = F.pad(starts_run(ordered).cumsum(0), (1, 0))
     slot, firsts = seen[1:] - 1, torch.arange(shard.shards.size() + 1, device=rows.device) * shard.size
     per_owner = seen.index_select(0, torch.searchsorted(ordered, firsts)).diff()
-    return ordered.scatter(0, slot, ordered), slot.scatter(0, order, slot), per_owner
+    return Request(ordered.scatter(0, slot, ordered), slot.scatter(0, order, slot), per_owner)
 
 
 def _exchange_counts(per_owner: Tensor, alarm: Tensor, shard: Shard) -> Counts:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from engram import torch_private
-from engram.distributed.exchange import Fetch, Shard, abandon_fetch, return_gradients, start_fetch, with_nan
+from engram.distributed.exchange import Fetch, Request, Shard, abandon_fetch, return_gradients, start_fetch, with_nan
 from engram.distributed.fsdp import check_reduction
 from engram.distributed.rows import as_sharded, copy_from_first_replica, local_rows, replica_group, shard_group
 from engram.functional.lookup import on_huge_pages
@@ -83,16 +83,17 @@ def _read(*arguments: Any) -> Tensor:
 class _ShardedLookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: DTensor, rows: Tensor, groups: Any, reduce: str | None, sparse: bool) -> Tensor:
-        ctx.save_for_backward(rows)
         ctx.mesh, ctx.table_rows, ctx.options = weight.device_mesh, weight.shape[0], (*groups, reduce)
         local = weight.to_local()
         ctx.dense_rows = None if sparse else local.shape[0]
-        return _lookup(local, rows, ctx.table_rows, *ctx.options)
+        values, *request = _lookup(local, rows, ctx.table_rows, *ctx.options)
+        ctx.save_for_backward(*request)
+        return values
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        own = _gradient(grad, *ctx.saved_tensors, ctx.table_rows, *ctx.options, ctx.dense_rows)
+        own = _gradient(grad, list(ctx.saved_tensors), ctx.table_rows, *ctx.options, ctx.dense_rows)
         if ctx.dense_rows is not None:
             own = as_sharded(own, ctx.mesh, (ctx.table_rows, grad.shape[-1]))
         return own, None, None, None, None
@@ -106,28 +107,35 @@ def _shard(table_rows: int, shards: str, replicas: str | None) -> Shard:
 @torch.library.custom_op("engram::sharded_lookup", mutates_args=())
 def _lookup(
     local: Tensor, rows: Tensor, table_rows: int, shards: str, replicas: str | None, reduce: str | None
-) -> Tensor:
-    """`reduce` is `None` if no gradient will follow."""
+) -> list[Tensor]:
+    """The values, then the `Request`. `reduce` is `None` if no gradient will follow."""
     shard = _shard(table_rows, shards, replicas)
     if reduce is not None:
         check_reduction(local, shard, reduce)
     fetch = _take_prefetch(local, rows, shard) or start_fetch(local, rows, shard)
     fetch.arrival.wait()
-    return F.embedding(fetch.position.view(rows.shape), fetch.values)
+    return [F.embedding(fetch.request.position.view(rows.shape), fetch.values), *fetch.request]
 
 
 @_lookup.register_fake
-def _(local: Tensor, rows: Tensor, *_: Any) -> Tensor:
-    return local.new_empty(*rows.shape, local.shape[1])
+def _(local: Tensor, rows: Tensor, table_rows: int, shards: str, *_: Any) -> list[Tensor]:
+    sizes = rows.numel(), rows.numel(), torch_private.process_group_named(shards).size()
+    return [local.new_empty(*rows.shape, local.shape[1]), *(rows.new_empty(each, dtype=torch.int64) for each in sizes)]
 
 
 @torch.library.custom_op("engram::sharded_gradient", mutates_args=())
 def _gradient(
-    grad: Tensor, rows: Tensor, table_rows: int, shards: str, replicas: str | None, reduce: str, dense_rows: int | None
+    grad: Tensor,
+    request: list[Tensor],
+    table_rows: int,
+    shards: str,
+    replicas: str | None,
+    reduce: str,
+    dense_rows: int | None,
 ) -> Tensor:
     """The table's sparse gradient, or this rank's `dense_rows` of the dense one."""
     shard = _shard(table_rows, shards, replicas)
-    rows, shares, overflows = return_gradients(grad, rows, shard, shard.ranks if reduce == "mean" else 1)
+    rows, shares, overflows = return_gradients(grad, Request(*request), shard, shard.ranks if reduce == "mean" else 1)
     if dense_rows is not None:  # for a `DTensor`, the ranks' scalers tell each other
         return dense_sums(rows - shard.first, shares, dense_rows, grad.dtype)
     rows, shares = with_nan(rows, shares, shard) if overflows else (rows, shares)
@@ -135,9 +143,9 @@ def _gradient(
 
 
 @_gradient.register_fake
-def _(grad: Tensor, rows: Tensor, table_rows: int, *others: Any) -> Tensor:
+def _(grad: Tensor, request: list[Tensor], table_rows: int, *others: Any) -> Tensor:
     if (dense_rows := others[-1]) is None:
-        return sparse_gradient(rows.new_empty(0, dtype=torch.int64), grad.new_empty(0, grad.shape[-1]), table_rows)
+        return sparse_gradient(request[0].new_empty(0), grad.new_empty(0, grad.shape[-1]), table_rows)
     return grad.new_empty(dense_rows, grad.shape[-1])
 
 
