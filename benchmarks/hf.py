@@ -1,14 +1,16 @@
-"""Small random Qwen models, as transformers runs them and after `fuse`."""
+"""Small random Qwen models, as transformers runs them and after `fuse`; and what a fingerprint costs."""
 
 import copy
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 
-from benchmarks.harness import Case, Options, Table, compare, peak_memory
-from engram.hf import fuse
+from benchmarks.harness import Case, Goal, Options, Table, compare, peak_memory
+from engram import EngramConfig
+from engram.hf import add_engram, from_pretrained, fuse, load_engram, save_engram
 
 VOCAB = 1024
 
@@ -29,7 +31,37 @@ def run(options: Options) -> list[Table]:
                 | {"speedup": seconds["unfused"] / seconds["fused"]}
                 | {f"{name} peak MiB": peak_memory(case, options.device) / 2**20 for name, case in cases.items()}
             )
-    return [Table(f"fuse: 2 blocks, one with PLE, {width} × 4 streams, 2 × {tokens} tokens, float32", rows)]
+    return [
+        Table(f"fuse: 2 blocks, one with PLE, {width} × 4 streams, 2 × {tokens} tokens, float32", rows),
+        _saves(options),
+    ]
+
+
+def _saves(options: Options) -> Table:
+    """The memory is tiny, so all of a save's time counts. The base's files are in the page cache."""
+    width, blocks = (32, 2) if options.quick else (1024, 16)
+    sizes = {"hidden_size": width, "vocab_size": 32 * width}
+    config = transformers.LlamaConfig(**sizes, intermediate_size=4 * width, num_hidden_layers=blocks, head_dim=16)
+    memory, rows = EngramConfig(**sizes, head_dim=4, rows_per_head=100), []
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(f"{folder}/base")
+        for dtype in (torch.bfloat16, torch.float32):
+
+            def base(dtype: torch.dtype = dtype) -> Any:
+                return transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/base", dtype=dtype)
+
+            model = add_engram(base().to(options.device), memory)
+            cases = {
+                "save": lambda model=model: save_engram(model, f"{folder}/memory"),
+                "checked": lambda: from_pretrained(f"{folder}/memory"),
+                "unchecked": lambda base=base: load_engram(base(), f"{folder}/memory"),
+            }
+            save, checked, unchecked = (timing.median for timing in compare(cases, options).values())
+            size = model.get_memory_footprint() / 1e9
+            figures = {"GB": size, "save_engram s/GB": save / size, "check s/GB": (checked - unchecked) / size}
+            rows.append({"loaded as": str(dtype)} | figures)
+    goals = [Goal("save_engram s/GB", most=1), Goal("check s/GB", most=1)]
+    return Table("fingerprint of a Llama whose files are bf16", rows, goals)
 
 
 def _model(family: str, width: int) -> Any:

@@ -40,7 +40,7 @@ def _normalizer() -> Callable[[str], str]:
     try:
         from tokenizers import Regex, normalizers
     except ImportError as error:
-        raise ImportError("compress_vocabulary needs tokenizers: pip install 'engram-gate[hf]'") from error
+        raise ImportError("compress_vocabulary needs tokenizers: pip install tokenizers") from error
 
     steps = [normalizers.NFKC(), normalizers.NFD(), normalizers.StripAccents(), normalizers.Lowercase()]
     fold = normalizers.Sequence([*steps, normalizers.Replace(Regex("[ \t\r\n]+"), " ")])

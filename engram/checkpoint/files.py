@@ -152,7 +152,7 @@ class _HubModel:
             from huggingface_hub import errors, hf_hub_download
         except ImportError as error:
             raise ImportError(
-                f"{self._repository} is no folder, and a Hub id needs huggingface_hub: pip install 'engram-gate[hf]'"
+                f"{self._repository} is no folder, and a Hub id needs huggingface_hub: pip install huggingface_hub"
             ) from error
         try:
             path = Path(
@@ -179,7 +179,7 @@ def _read_header(path: Path) -> dict[str, FileTensor]:
     try:
         from safetensors import SafetensorError, safe_open
     except ImportError as error:
-        raise ImportError("reading a table from files needs safetensors: pip install 'engram-gate[offload]'") from error
+        raise ImportError("reading a table from files needs safetensors: pip install safetensors") from error
     with path.open("rb") as file:
         try:
             with safe_open(path, framework="numpy"):

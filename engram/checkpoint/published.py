@@ -132,7 +132,7 @@ def _read_token_map(path: Path) -> Tensor:
     try:
         from tokenizers import Tokenizer
     except ImportError as error:
-        raise ImportError("DeepSeek-V4.1's vocabulary map needs tokenizers: pip install 'engram-gate[hf]'") from error
+        raise ImportError("DeepSeek-V4.1's vocabulary map needs tokenizers: pip install tokenizers") from error
     try:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # it has no class of its own

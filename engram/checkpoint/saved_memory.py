@@ -55,6 +55,18 @@ def holds_memory(locate: Locate) -> bool:
     return RECORD in _model_fields(locate) or find(locate, INDEX) is not None
 
 
+def holds_model(locate: Locate, variant: str | None = None) -> bool:
+    """A config is not enough: many scripts save one beside an adapter."""
+    stem = "" if variant is None else f".{variant}"
+    names = (
+        f"model.safetensors.index{stem}.json",
+        f"model{stem}.safetensors",
+        "pytorch_model.bin.index.json",
+        "pytorch_model.bin",
+    )
+    return find(locate, MODEL_CONFIG) is not None and any(find(locate, name) for name in names)
+
+
 def find(locate: Locate, name: str) -> Path | None:
     try:
         return locate(name)
@@ -76,8 +88,9 @@ def base_fields(fields: dict[str, Any]) -> dict[str, Any]:
 def read_memory(folder: object, locate: Locate, variant: str | None = None) -> Saved:
     """Large tensors are mapped, not read."""
     fields, index = _model_fields(locate), find(locate, INDEX)
-    # Release 2 could leave its record in the config of a model that had no memory.
-    if RECORD in fields and ((saved := _read_whole(folder, locate, fields, variant)).tensors or index is None):
+    is_whole = RECORD in fields and (index is None or holds_model(locate, variant))
+    # A model that was built from another's config has its record, and no memory.
+    if is_whole and ((saved := _read_whole(folder, locate, fields, variant)).tensors or index is None):
         if index is not None:
             beside = _read_indexed(index, locate)
             keys = saved.tensors.keys()
@@ -130,10 +143,12 @@ def open_saved_layer(folder: object, locate: Locate, layer_id: int, table: str, 
             f"layer_id must be one of {list(saved.config.layer_ids)}, the blocks of {folder} that have an Engram "
             f"layer, counted from 0, but got {layer_id!r}"
         )
-    if (adapter := find(locate, "adapter_model.safetensors")) is not None:
-        keys = (".".join(match.groups()) for match in map(LAYER_KEY.search, SavedTensors.of_file(adapter)) if match)
-        if stray := [key for key in keys if key not in saved.tensors]:
-            raise ValueError(f"{folder} has an adapter inside its layers, as {stray[0]}. Merge it, and save again.")
+    for subfolder in ("", *saved.record.fingerprint.get("adapters", ())):
+        path = find(locate, os.path.join(subfolder, "adapter_model.safetensors"))
+        for key, tensor in (_mapped(path) if path else {}).items():
+            match = LAYER_KEY.search(key)
+            if match and not tensor.equal(saved.tensors.get(".".join(match.groups()), tensor.new_empty(0))):
+                raise ValueError(f"{folder} has an adapter inside its layers, as {key}. Merge it, and save again.")
     dtypes = dict.fromkeys(DTYPES, dtype) if dtype else {}
     layer = build_layer(saved, layer_id, "cpu" if table == "host" else device, dtypes, on_disk=table == "disk")
     return to_host(layer).to(device) if table == "host" else layer

@@ -78,7 +78,7 @@ def _load_tokenizer(name: str) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError:
-        raise ValueError("--tokenizer needs tokenizers: pip install 'engram-gate[hf]'") from None
+        raise ValueError("--tokenizer needs tokenizers: pip install tokenizers") from None
     path = Path(name) / "tokenizer.json" if Path(name).is_dir() else Path(name)
     try:
         is_local = path.suffix == ".json" or path.exists()

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from engram.checkpoint.files import Locate, locator_for, read_json
@@ -115,7 +114,7 @@ def loading_memory(model: Any, folder: Any, locate: Locate | None, adapter: str,
     with keeping(trained):
         yield
     for layer, state in zip(layers, states, strict=False):
-        keys = weights.own_keys(layer)  # only now: the adapter may have wrapped a part
+        keys = weights.own_keys(layer.state_dict())  # only now: the adapter may have wrapped a part
         layer.load_state_dict({keys[name]: tensor for name, tensor in state.items()}, strict=False)
 
 
@@ -128,8 +127,7 @@ def own_layers(model: nn.Module) -> list[Engram]:
 def trained_weights(model: nn.Module) -> list[Tensor]:
     """Those of `own_layers`. An adapter that peft put inside them doesn't count."""
     layers = own_layers(model) if hooks.has_memory(model) else []
-    states = [(layer.state_dict(keep_vars=True), weights.own_keys(layer)) for layer in layers]
-    return [state[key] for state, keys in states for key in keys.values() if state[key].requires_grad]
+    return [each for layer in layers for each in weights.own_tensors(layer).values() if each.requires_grad]
 
 
 @contextlib.contextmanager
@@ -144,15 +142,14 @@ def keeping(trained: list[Tensor]) -> Iterator[None]:
 
 def _states_for(layers: list[Engram], folder: Any, locate: Locate) -> list[dict[str, Tensor]]:
     saved, own = read_memory(folder, locate), layers[0].config
-    keys = {f"{layer.layer_id}.{name}" for layer in layers for name in weights.own_keys(layer)}
+    keys = {f"{layer.layer_id}.{name}" for layer in layers for name in weights.own_tensors(layer)}
     if dataclasses.replace(saved.config, sparse=own.sparse) != own or keys != saved.tensors.keys():
         raise ValueError(
             f"{folder} holds an Engram memory of another config, vocabulary map or table format than the model's. "
             "Load it with engram.hf.from_pretrained."
         )
-    return [{name: saved.tensors[f"{each.layer_id}.{name}"] for name in weights.own_keys(each)} for each in layers]
+    return [{name: saved.tensors[f"{each.layer_id}.{name}"] for name in weights.own_tensors(each)} for each in layers]
 
 
 def _is_loaded(layer: Engram, saved: dict[str, Tensor]) -> bool:
-    state, keys = layer.state_dict(), weights.own_keys(layer)
-    return all(torch.equal(weights.whole(state[key], layer, key), saved[name]) for name, key in keys.items())
+    return all(weights.whole(own, layer, name).equal(saved[name]) for name, own in weights.own_tensors(layer).items())

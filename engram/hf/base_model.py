@@ -18,6 +18,7 @@ from engram.hf.decoder import find_model
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
 _NOT_THE_MODELS = ("transformers_version", "dtype", "use_cache", "distributed_config")  # `Trainer` sets `use_cache`
+_PIECE = 1 << 17  # values, so that a cast stays in the cache
 
 
 def fingerprint(model: nn.Module, name: str, state_dict: Mapping[str, Tensor] | None) -> dict[str, Any]:
@@ -34,19 +35,21 @@ def fingerprint(model: nn.Module, name: str, state_dict: Mapping[str, Tensor] | 
     if config.get("quantization_config") and not named.get("quantization_config"):
         options["quantization_config"] = config.pop("quantization_config")
     state = weights.state_of(base, model, state_dict)
-    checksums = {
-        name: checksum(weights.whole(state[key], base, key))
-        for name, key in weights.base_keys(state).items()
-        if state[key].numel()  # ZeRO-3 gathers no frozen weight
-    }
+    # ZeRO-3 gathers no frozen weight.
+    keys, known = {name: key for name, key in weights.base_keys(state).items() if state[key].numel()}, {}
+    for key in keys.values():
+        if state[key] not in known:  # tied weights are read once
+            known[state[key]] = checksum(weights.whole(state[key], base, key))
+    checksums = {name: known[state[key]] for name, key in keys.items()}
     return {"options": options, "config": config, "named_config": _of_config(named), "weights": checksums}
 
 
-def checksum(tensor: Tensor) -> str:
-    """CRC-32 finds an accident as surely as a cryptographic hash, at several times its speed."""
-    values = tensor if type(tensor) is Tensor else tensor.dequantize().contiguous()  # as torchao's are not
-    kind = str(tensor.dtype).removeprefix("torch.")
-    return f"{kind} {zlib.crc32(values.flatten().view(torch.uint8).numpy().data):08x}"
+def checksum(tensor: Tensor, dtype: torch.dtype | None = None) -> str:
+    """Of the values in `dtype`. CRC-32 finds an accident as well as a cryptographic hash does, and faster."""
+    values, crc = tensor if type(tensor) is Tensor else tensor.dequantize(), 0  # torchao's are subclasses
+    for piece in values.flatten().split(_PIECE):
+        crc = zlib.crc32(piece.to(dtype or piece.dtype).view(torch.uint8).numpy().data, crc)
+    return f"{str(dtype or tensor.dtype).removeprefix('torch.')} {crc:08x}"
 
 
 def named_fields(name: str, **options: Any) -> dict[str, Any]:
@@ -55,9 +58,10 @@ def named_fields(name: str, **options: Any) -> dict[str, Any]:
 
 
 def build_config(fields: dict[str, Any], name: str, options: Mapping[str, Any]) -> PreTrainedConfig:
-    if fields.get("model_type") in CONFIG_MAPPING:
+    has_code = "AutoConfig" in fields.get("auto_map", {})
+    if fields.get("model_type") in CONFIG_MAPPING and not (has_code and options.get("trust_remote_code")):
         return CONFIG_MAPPING[fields["model_type"]].from_dict(json.loads(json.dumps(fields)))
-    if "AutoConfig" not in fields.get("auto_map", {}):
+    if not has_code:
         raise ValueError(f"{name} is of model_type {fields.get('model_type')!r}, which this transformers doesn't know")
     resolve_trust_remote_code(options.get("trust_remote_code"), name, False, True)
     kind: Any = get_class_from_dynamic_module(fields["auto_map"]["AutoConfig"], name, **options)
@@ -69,6 +73,9 @@ def load(name: str, kind: Any, config: PreTrainedConfig, **options: Any) -> Any:
     """What `kind.from_pretrained` gives, with no report of a memory's tensors, if the folder has any."""
     for key in [key for key in options if hasattr(config, key) and "dtype" not in key and "quantization" not in key]:
         setattr(config, key, options.pop(key))  # transformers does this only to a config that it reads itself
+    has_code = options.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if issubclass(kind, PreTrainedModel) and (has_code or not type(config).__module__.startswith("transformers.")):
+        kind = transformers.AutoModelForCausalLM  # what is on record is only the parent of its class
     if not issubclass(kind, PreTrainedModel):
         return kind.from_pretrained(name, config=config, **options)
     ignored = [*(kind._keys_to_ignore_on_load_unexpected or ()), LAYER_KEY.pattern]
@@ -97,18 +104,23 @@ def load_by_name(record: Record, name: str, **options: Any) -> Any:
         raise ValueError(f"its {MODEL_CONFIG} has changed")
     if stated:  # the fingerprint then names such weights
         options["ignore_mismatched_sizes"] = True
-    return load(name, class_of(record), build_config(stated.get("config", fields), name, options), **options)
+    config = options.pop("config", None) or build_config(stated.get("config", fields), name, options)
+    return load(name, class_of(record), config, **options)
 
 
 def differing(base: PreTrainedModel, record: Record, only_shared: bool = False) -> set[str]:
     """The names of the weights that are not the fingerprint's, once they are rounded to its dtypes."""
-    stated, state = record.fingerprint["weights"], base.state_dict()
-    keys = weights.base_keys(state)
+    stated, state = record.fingerprint["weights"], base.state_dict(keep_vars=True)
+    keys, matched = weights.base_keys(state), set()
     found = set() if only_shared or not stated else stated.keys() ^ keys.keys()
     for name in stated.keys() & keys.keys():
-        tensor, dtype = weights.whole(state[keys[name]], base, keys[name]), getattr(torch, stated[name].split()[0])
+        tensor, dtype = state[keys[name]], getattr(torch, stated[name].split()[0])
         is_float = dtype in DTYPES and tensor.dtype in DTYPES
-        if (is_float or not only_shared) and checksum(tensor.to(dtype) if is_float else tensor) != stated[name]:
+        if (id(tensor), stated[name]) in matched or (only_shared and (dtype in DTYPES) != (tensor.dtype in DTYPES)):
+            continue
+        if checksum(weights.whole(tensor, base, keys[name]), dtype if is_float else None) == stated[name]:
+            matched.add((id(tensor), stated[name]))
+        else:
             found.add(name)
     return found
 

@@ -179,7 +179,9 @@ class _Skip:
 def _warn_if_useless(entry: nn.Module) -> None:
     """peft freezes what it doesn't know."""
     for layer in (getattr(module, "engram", None) for module in entry.modules()):
-        if not isinstance(layer, Engram) or (weight := layer.projection.weight).requires_grad or weight.is_meta:
+        if not isinstance(layer, Engram) or (weight := layer.projection.weight).requires_grad:
+            continue
+        if weight.is_meta or type(weight) is not nn.Parameter:  # offloaded or sharded
             continue
         table = layer.table
         is_empty = type(table) is Table and not (table.weight.requires_grad or table.weight.any())

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer
 
-from engram.checkpoint.saved_memory import DTYPES, MODEL_CONFIG, Record, Saved, build_layer, find, read_memory
+from engram.checkpoint.saved_memory import DTYPES, Record, Saved, build_layer, find, holds_model, read_memory
 from engram.hf import adapters, base_model, hooks, model_class, weights
 from engram.hf.adding import Model, vacant_decoder
 from engram.hf.decoder import check_fit, embedding_weight, find_model, placement
@@ -30,12 +30,13 @@ def from_pretrained(folder_or_hub_id: str | os.PathLike[str], **kwargs: Any) -> 
     is_trainable, locate = kwargs.pop("is_trainable", False), adapters.locate_in(folder_or_hub_id, kwargs)
     name, saved = str(folder_or_hub_id), read_memory(folder_or_hub_id, locate, kwargs.get("variant"))
     record, place = saved.record, _hub_options(kwargs)
-    if find(locate, MODEL_CONFIG) and not (record.fingerprint and find(locate, adapters.CONFIG)):
+    has_base = holds_model(locate, kwargs.get("variant"))
+    if has_base and not (record.fingerprint and find(locate, adapters.CONFIG)):
         config = kwargs.pop("config", None)
         fields = base_model.named_fields(name, **place) if config is None else base_model.base_fields(config.to_dict())
         return load_whole(name, saved, base_model.class_of(record), fields, kwargs)
     options = {key: value for key, value in kwargs.items() if key not in _FOLDER_OPTIONS}
-    if find(locate, MODEL_CONFIG):
+    if has_base:
         raise ValueError(f"{name} holds both a whole model and an adapter. Save each to a folder of its own.")
     if not record.base_name:
         raise ValueError(f"{name} doesn't name its base. Load the base, and call load_engram(base, folder).")
@@ -66,7 +67,7 @@ def from_pretrained(folder_or_hub_id: str | os.PathLike[str], **kwargs: Any) -> 
 def load_whole(name: str, saved: Saved, kind: Any, fields: dict[str, Any], options: dict[str, Any]) -> Any:
     loaded = base_model.load(name, kind, base_model.build_config(fields, name, options), **options)
     model = add_saved(loaded[0] if isinstance(loaded, tuple) else loaded, saved, name, options)
-    if type(model).__name__ == saved.record.base_class:  # another head has other names, and new weights
+    if saved.record.base_class in [each.__name__ for each in type(model).__mro__]:  # another head has other weights
         if saved.record.fingerprint:  # `save_engram` wrote here too
             adapters.check_saved(adapters.locate_in(name, options), saved.record)
             _check_base(model, name, saved.record._replace(base_name=name), options)
@@ -111,7 +112,10 @@ def _check_base(base: Any, name: str, record: Record, options: Mapping[str, Any]
     found = base_model.differing(base, record)
     if found and options.keys() & {"dtype", "torch_dtype", "quantization_config"}:  # these lose the exact values
         hub = {key: options[key] for key in (*base_model.HUB_OPTIONS, "trust_remote_code") if key in options}
-        found &= base_model.differing_in_files(record, record.base_name, **hub)
+        if "quantization_config" in record.fingerprint["options"]:  # only the same quantisation gives the same codes
+            found &= base_model.differing(base_model.load_by_name(record, record.base_name, **hub), record, True)
+        else:
+            found &= base_model.differing_in_files(record, record.base_name, **hub)
     if found:
         raise _another_base(name, record, f"{len(found)} weights differ, such as {min(found)}")
 

@@ -3,20 +3,20 @@
 The subclasses keep their parents' names and modules, by which transformers, peft and TRL look up how to treat a model.
 """
 
-import contextvars
+import copy
 import functools
 import inspect
 import json
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-from engram.checkpoint.files import read_json
-from engram.checkpoint.saved_memory import LAYER_KEY, MODEL_TYPE, RECORD, RECORD_VERSION
+from engram.checkpoint.saved_memory import LAYER_KEY, MODEL_CONFIG, MODEL_TYPE, RECORD, RECORD_VERSION
 from engram.dispatch.routing import is_dtensor
 from engram.hf import adapters, hooks, references, saving, weights
 
@@ -30,10 +30,10 @@ HEADS: dict[str, Any] = {
 LOADERS = {f"AutoModel{head}": f"Engram{head or 'Model'}" for head in HEADS}
 
 # transformers finds no import inside a `try`, and so doesn't advise `pip install engram`.
-_CODE = f'''"""This model has an Engram memory. The package engram-gate loads it."""
+_CODE = '''"""This model has an Engram memory. The package engram-gate loads it."""
 
 try:
-    from engram.hf.auto import EngramModelConfig, {", ".join(LOADERS.values())}
+    from engram.hf.auto import *  # noqa: F403
 except ImportError as error:
     raise ImportError(
         "This model needs engram-gate 0.3 or later. That is not on PyPI, where `engram` is another project. "
@@ -49,17 +49,24 @@ _KIND = {
     "transformers_weights": "this model has an Engram memory: load it with an Auto class or engram.hf.from_pretrained",
 }
 
-_SAVING: contextvars.ContextVar[Any] = contextvars.ContextVar("saving", default=None)
+_OWNERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # the model, by its config's id
 
 
 def adopt(model: Any) -> None:
-    for each, mixin in ((model, WithMemory), (model.config, _ConfigWithMemory)):
-        if not isinstance(each, mixin):
-            each.__class__ = _subclass(mixin, each.__class__)
+    release(model)
+    model.__class__ = _subclass(WithMemory, model.__class__)
+    model.config.__class__ = _subclass(_ConfigWithMemory, model.config.__class__)
+    _OWNERS[id(model.config)] = model
 
 
 def release(model: PreTrainedModel) -> None:
-    """Undo `adopt`."""
+    """Undo `adopt`. The model gets a config of its own, because all that were built from one share it."""
+    copies: dict[int, Any] = {}
+    copy.deepcopy(model.config, copies)
+    for attributes in map(vars, model.modules()):
+        for name, value in attributes.items():
+            if isinstance(value, PreTrainedConfig):
+                attributes[name] = copies.get(id(value), value)
     for each in (model, model.config):
         each.__class__ = vars(type(each)).get("_without_memory", type(each))
 
@@ -71,6 +78,10 @@ class _Pickled:
 
 class WithMemory(_Pickled):
     """An instance that was built from the class has no memory, and acts as its parent does."""
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        _OWNERS[id(self.config)] = self
 
     def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
         save = super().save_pretrained  # type: ignore[misc]
@@ -87,12 +98,10 @@ class WithMemory(_Pickled):
             return adapters.mark(Path(save_directory), self.active_adapters()[0], record) if writes else None
         else:
             _check_whole(self, state_dict, given.get("distributed_checkpoint", False))
-            adopt(self)  # another model may have shared the config, and released it
-        token = _SAVING.set(self if hooks.has_memory(self) else None)
-        try:
-            return save(save_directory, *args, **kwargs)
-        finally:
-            _SAVING.reset(token)
+            if not isinstance(self.config, _ConfigWithMemory):  # someone has replaced it
+                self.config.__class__ = _subclass(_ConfigWithMemory, self.config.__class__)
+            _OWNERS[id(self.config)] = self
+        return save(save_directory, *args, **kwargs)
 
     def load_adapter(self: Any, peft_model_id: Any = None, adapter_name: Any = None, *args: Any, **kwargs: Any) -> Any:
         options = kwargs | (kwargs.get("adapter_kwargs") or {})
@@ -115,17 +124,22 @@ class WithMemory(_Pickled):
 
 
 class _ConfigWithMemory(_Pickled):
+    """It states the memory, so that a folder is whole whoever writes the weights: accelerate's `save_model`, too."""
+
     def to_json_file(self: Any, json_file_path: Any, use_diff: bool = True) -> None:
-        """Many scripts save the config once more after the model. That must not make the folder a bare base's."""
-        path, model, fields = Path(json_file_path), _SAVING.get(), json.loads(self.to_json_string(use_diff))
-        record = _whole_record(model) if model else read_json(path).get(RECORD) if path.is_file() else None
-        if record is not None:
-            record |= {"base_model_type": fields["model_type"], "base_auto_map": fields.get("auto_map")}
+        path, model = Path(json_file_path), _OWNERS.get(id(self))
+        fields = json.loads(self.to_json_string(use_diff))
+        if model is not None and model.config is self and hooks.has_memory(model):
+            record = _whole_record(model) | {
+                "base_model_type": self.model_type,
+                "base_auto_map": fields.get("auto_map"),
+            }
             heads = (head for head, names in HEADS.items() if record["base_class"] in names.values())
             fields |= _KIND | {"architectures": [LOADERS[f"AutoModel{next(heads, 'ForCausalLM')}"]], RECORD: record}
-            path.with_name("modeling_engram.py").write_text(_CODE, encoding="utf-8")
-        if model and (tokenizer := hooks.find_state(model).tokenizer) is not None:
-            tokenizer.save_pretrained(path.parent)
+            if path.name == MODEL_CONFIG:
+                path.with_name("modeling_engram.py").write_text(_CODE, encoding="utf-8")
+                if record["has_tokenizer"]:
+                    hooks.find_state(model).tokenizer.save_pretrained(path.parent)
         path.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
@@ -142,7 +156,7 @@ def _check_whole(model: Any, state_dict: dict[str, Tensor] | None, is_distribute
         return
     saving.check_layers(model, state_dict)
     state = {key: tensor for key, tensor in (state_dict or model.state_dict()).items() if LAYER_KEY.search(key)}
-    if len(state) != sum(len(layer.state_dict()) for layer in weights.find_layers(model)):
+    if len(state) < sum(len(layer.state_dict()) for layer in weights.find_layers(model)):
         raise ValueError("state_dict must hold all of the Engram memory, or the folder could not be loaded")
     gathers = getattr(model.config, "distributed_config", None) is not None
     if is_distributed or (any(map(is_dtensor, state.values())) and not gathers):

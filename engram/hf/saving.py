@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from engram.checkpoint.saved_memory import MODEL_CONFIG, Record, find_problems
+from engram.checkpoint.saved_memory import Record, find_problems, holds_model
 from engram.config import EngramConfig
 from engram.hf import adapters, base_model, hooks, weights
 from engram.hf.decoder import embedding_weight, find_blocks, find_model
@@ -30,6 +30,8 @@ def save_engram(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         trust = type(find_model(model)).is_remote_code()  # it is running already
         try:
             adapters.check_saved(Path(folder), record)
+            if record.fingerprint["config"].get("quantization_config"):  # such files load only onto a device
+                return
             found = base_model.differing_in_files(
                 record, record.base_name, local_files_only=True, trust_remote_code=trust
             )
@@ -52,11 +54,13 @@ def save_beside_adapter(model: nn.Module, folder: Path, state_dict: Any, is_main
 
 def save_without_base(model: nn.Module, folder: Path, state_dict: Any, is_main_process: bool) -> Record:
     layers, record, tensors = weights.find_layers(model), describe(model), {}
-    if (folder / MODEL_CONFIG).is_file():  # transformers would take the base from here too
+    if folder.is_dir() and holds_model(
+        adapters.locate_in(folder, {})
+    ):  # transformers would take the base from here too
         record = record._replace(base_name=str(folder.absolute()))
     for layer in layers:
         state = weights.state_of(layer, model, state_dict)
-        for name, key in weights.own_keys(layer).items():
+        for name, key in weights.own_keys(state).items():
             tensors[f"{layer.layer_id}.{name}"] = weights.whole(state[key], layer, key)
     stated = base_model.fingerprint(model, record.base_name, state_dict)
     record = record._replace(fingerprint=stated | {"adapters": adapters.checksums(model, state_dict)})
@@ -72,7 +76,7 @@ def describe(model: nn.Module) -> Record:
     return Record(
         model_type=base.config.model_type,
         blocks=len(find_blocks(base)[1]),
-        base_vocab_size=getattr(embeddings, "ds_shape", embeddings.shape)[0],
+        base_vocab_size=len(embeddings) if embeddings.ndim == 2 else base.config.get_text_config().vocab_size,
         base_dtype=str(embeddings.dtype),
         base_name=os.path.abspath(name) if os.path.isdir(name) else name,
         base_class=next(classes, type(base).__name__),
@@ -93,7 +97,7 @@ def check_layers(model: nn.Module, state_dict: Mapping[str, Tensor] | None, allo
                 "Save the model before map_table."
             )
         state = weights.state_of(layer, model, state_dict)
-        keys = weights.own_keys(layer) if allow_adapters else {key: key for key in state}
+        keys = weights.own_keys(state) if allow_adapters else {key: key for key in state}
         tensors |= {f"{layer.layer_id}.{name}": state[key] for name, key in keys.items()}
     # The layers were built with their maps, whose values may be out of reach here.
     maps = {key: each.new_zeros(each.shape, device="cpu") for key, each in tensors.items() if "token_map" in key}

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from engram.distributed import ignore_tables_in_ddp
 from engram.modules.table import Table
 from engram.optim import RowAdam, clip_grad_norm_, param_groups, table_parameters
 from engram.optim.groups import TABLE_LR_SCALE
@@ -43,7 +42,6 @@ def prepare_trainer(trainer: AnyTrainer, table_lr: float | None = None) -> AnyTr
     if _sparse_tables(trainer.model):
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
             raise ValueError("DeepSpeed and FSDP take no sparse gradients. Set sparse=False in the EngramConfig.")
-        ignore_tables_in_ddp(trainer.model)
         trainer.accelerator.clip_grad_norm_ = functools.partial(_clip, trainer.accelerator)
     vars(trainer)["create_optimizer"] = functools.partial(_create_optimizer, trainer, table_lr)
     return trainer

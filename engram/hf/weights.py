@@ -1,7 +1,7 @@
 """Telling the memory's weights from the base's and the adapters', inside whatever has wrapped them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,18 +28,24 @@ def running_layer(layer: Any) -> Engram:
     return copies[0] if copies else layer.original_module
 
 
-def own_keys(layer: Engram) -> dict[str, str]:
-    """From each key of a plain layer's `state_dict` to this one's, whose parts peft may have wrapped."""
-    keys = {_PEFT_WRAPPERS.sub("", _TORCH_WRAPPERS.sub("", key)): key for key in layer.state_dict()}
+def own_keys(state: Mapping[str, Tensor]) -> dict[str, str]:
+    """From each key of a plain layer's `state_dict` to its key in `state`, that of one with wrapped parts."""
+    keys = {_PEFT_WRAPPERS.sub("", _TORCH_WRAPPERS.sub("", key)): key for key in state}
     return {name: key for name, key in keys.items() if name.count(".") == 1}
 
 
-def state_of(part: nn.Module, model: nn.Module, given: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
-    """`part`'s `state_dict`, with the tensors of `model`'s where that is given: `Trainer` has gathered those."""
+def own_tensors(layer: Engram) -> dict[str, Tensor]:
+    state = layer.state_dict(keep_vars=True)
+    return {name: state[key] for name, key in own_keys(state).items()}
+
+
+def state_of(part: nn.Module, model: nn.Module, gathered: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
+    """`part`'s `state_dict`. It is taken from `model`'s if that is given whole: `Trainer` has only one rank save."""
     path = next(_TORCH_WRAPPERS.sub("", f"{path}.") for path, module in model.named_modules() if module is part)
-    given = {_TORCH_WRAPPERS.sub("", key): tensor for key, tensor in (given or {}).items()}
-    own = part.state_dict(keep_vars=True)
-    return {key: given.get(_TORCH_WRAPPERS.sub("", path.lstrip(".") + key), each) for key, each in own.items()}
+    given = {_TORCH_WRAPPERS.sub("", key): tensor for key, tensor in (gathered or {}).items()}
+    given = {key.removeprefix(path): each for key, each in given.items() if path == "." or key.startswith(path)}
+    needed = part.state_dict() if isinstance(part, Engram) else list(part.parameters())
+    return given if len(given) >= len(needed) else part.state_dict(keep_vars=True) | given
 
 
 def base_keys(state: Mapping[str, Tensor]) -> dict[str, str]:
@@ -76,18 +82,15 @@ def train_as_saved(model: nn.Module, record: Record, field: str) -> None:
 
 
 def _by_field(model: nn.Module) -> dict[str, dict[str, Any]]:
-    memory = dict(_memory_weights(model))
+    memory = {
+        f"{layer.layer_id}.{name}.": tensor
+        for layer in find_layers(model)
+        for name, tensor in own_tensors(layer).items()
+        if isinstance(tensor, nn.Parameter)
+    }
     ours, named = set(memory.values()), find_model(model).named_parameters()
     others = {_TORCH_WRAPPERS.sub("", f"{name}."): weight for name, weight in named if weight not in ours}
     return {"trainable": memory, "base_trainable": others}
-
-
-def _memory_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for layer in find_layers(model):
-        state = layer.state_dict(keep_vars=True)
-        for name, key in own_keys(layer).items():
-            if isinstance(state[key], nn.Parameter):
-                yield f"{layer.layer_id}.{name}.", state[key]
 
 
 def _shortest_prefixes(weights: dict[str, Tensor]) -> list[str]:

@@ -1,14 +1,16 @@
 """A save without its base proves its base."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engram.hf import from_pretrained, load_engram, save_engram
-from tests.hf.models import assert_same, base_model, letter_tokenizer, scramble, tokens, trained_model
+from tests.hf.models import assert_same, base_model, gradients, letter_tokenizer, scramble, tokens, trained_model
 from tests.hf.test_hf_loading import logits, named_base, named_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:the base is not")]
@@ -155,3 +157,13 @@ def test_the_tokenizer_is_saved_and_saved_again(tmp_path, save):
     assert json.loads((tmp_path / "first" / "engram.json").read_bytes())["has_tokenizer"]
     for name in ("first", "second"):
         assert AutoTokenizer.from_pretrained(tmp_path / name).encode("Cat") == letter_tokenizer().encode("Cat")
+
+
+@pytest.mark.parametrize("name", ["whole", "memory", "adapter"])
+def test_this_format_keeps_loading(monkeypatch, name):
+    """Never write these folders again: they stand for what users have saved. Only their paths were made relative."""
+    monkeypatch.chdir(Path(__file__).parent / "saved_v3")
+    expected = load_file("values.safetensors")
+    loaded = from_pretrained(name, is_trainable=True)
+    assert_same(loaded(expected["ids"]).logits, expected[name])
+    assert {key.rpartition(".engram.")[2] for key in gradients(loaded) if "lora_" not in key} == {"table.weight"}

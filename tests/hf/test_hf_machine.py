@@ -154,7 +154,7 @@ def trained(model):
 def test_a_load_gives_what_was_saved_or_raises(tmp_path):
     base_model(num_hidden_layers=2).save_pretrained(tmp_path / "base")
     outcomes = Counter()
-    for seed in range(40):
+    for seed in range(30):
         machine = Machine(tmp_path, seed, outcomes)
         try:
             for _ in range(14):

@@ -211,6 +211,7 @@ def check_split_documents(rank):
 
 def two_ranks(rank, folder):
     refuse_what_nccl_refuses()
+    refuse_what_nccl_refuses()
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     ids, alone = tokens(4), trained_model().train()
     loss_of(alone, {"input_ids": ids}).backward()

@@ -1,6 +1,8 @@
 """A whole save is a model of its own kind."""
 
+import copy
 import json
+import re
 import shutil
 
 import pytest
@@ -9,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from engram.hf import add_engram, from_pretrained, remove_engram
+from engram.hf import add_engram, from_pretrained, load_engram, remove_engram, save_engram
 from engram.offload import map_table, quantize_table
 from tests import processes
 from tests.hf.models import (
@@ -25,7 +27,7 @@ from tests.hf.models import (
 )
 from tests.hf.test_hf_loading import logits, named_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:the base is not")]
 
 
 @pytest.fixture
@@ -117,8 +119,6 @@ def llava():
 
 @pytest.mark.parametrize("build", [llava, lambda: base_model("qwen4_moe_text", hc_count=2), lambda: base_model("gpt2")])
 def test_models_whose_files_have_other_names(build, tmp_path):
-    from engram.hf import save_engram
-
     build().save_pretrained(tmp_path / "base")
     auto = transformers.AutoModelForImageTextToText if build is llava else AutoModelForCausalLM
     base = auto.from_pretrained(tmp_path / "base")
@@ -130,6 +130,46 @@ def test_models_whose_files_have_other_names(build, tmp_path):
     assert AutoConfig.from_pretrained(tmp_path / "whole").get_text_config().vocab_size == 64
 
 
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own_llama"
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_base_with_code_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    base_model().save_pretrained(tmp_path / "base")
+    (tmp_path / "base" / "own.py").write_text(OWN_CODE)
+    fields = json.loads((tmp_path / "base" / "config.json").read_bytes()) | {"model_type": "own_llama"}
+    fields["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    (tmp_path / "base" / "config.json").write_text(json.dumps(fields))
+    model = trained_model(base=AutoModelForCausalLM.from_pretrained(tmp_path / "base", trust_remote_code=True))
+    model.save_pretrained(tmp_path / "whole")
+    save_engram(model, tmp_path / "memory")
+    assert (tmp_path / "whole" / "own.py").is_file()
+    for load, name in ((AutoModelForCausalLM.from_pretrained, "whole"), (from_pretrained, "memory")):
+        loaded = load(tmp_path / name, trust_remote_code=True)
+        assert type(loaded).__name__ == "OwnForCausalLM"
+        assert torch.equal(logits(loaded), logits(model))
+
+
+def test_a_subclass_loads_as_the_manual_says(model, tmp_path):
+    class Own(transformers.LlamaForCausalLM): ...
+
+    base = Own.from_pretrained(tmp_path / "saved", config=AutoConfig.from_pretrained(tmp_path / "saved").base_config())
+    assert torch.equal(logits(load_engram(base, tmp_path / "saved")), logits(model))
+
+
+def test_no_message_advises_a_name_that_pypi_gives_to_others():
+    files = (processes.ROOT / "engram").rglob("*.py")
+    assert not [path for path in files if re.search(r"pip install ['\"]?engram[-_\[ '\"]", path.read_text())]
+
+
 def test_saving_the_config_again_keeps_the_kind(model, tmp_path):
     model.config.use_cache = False
     model.config.save_pretrained(tmp_path / "saved")
@@ -137,6 +177,30 @@ def test_saving_the_config_again_keeps_the_kind(model, tmp_path):
     assert torch.equal(logits(loaded), logits(model))
     assert not loaded.config.use_cache
     assert AutoTokenizer.from_pretrained(tmp_path / "saved").encode("cat") == letter_tokenizer().encode("cat")
+
+
+def test_weights_and_config_that_are_saved_apart(tmp_path):
+    from accelerate import Accelerator
+
+    base = base_model()
+    sibling = type(base)(base.config)
+    model = copy.deepcopy(trained_model(base=base))
+    Accelerator(cpu=True).save_model(model, tmp_path / "apart")
+    model.config.save_pretrained(tmp_path / "apart")
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "apart")), logits(model))
+    assert model.model.layers[0].self_attn.config is model.config
+    sibling.save_pretrained(tmp_path / "sibling")
+    assert not layers_of(AutoModelForCausalLM.from_pretrained(tmp_path / "sibling"))
+
+
+def test_a_config_beside_an_adapter(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(named_model(tmp_path), LoraConfig(r=2, init_lora_weights=False))
+    for _ in range(2):
+        model.save_pretrained(tmp_path / "saved")
+        model.config.save_pretrained(tmp_path / "saved")
+        assert torch.equal(logits(from_pretrained(tmp_path / "saved")), logits(model))
 
 
 def test_a_model_without_the_memory_saves_as_the_base(model, tmp_path):
