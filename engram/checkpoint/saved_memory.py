@@ -7,6 +7,7 @@ which names a file of the layers by its checksum.
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ class Saved(NamedTuple):
     config: EngramConfig
     record: Record
     tensors: dict[str, Tensor]  # each layer's `state_dict`, under its id
-    tables: dict[int, tuple[Path, str]]  # the file and key of each table that is not packed
+    tables: dict[int, tuple[Path, str]]  # the file and key of each table that is neither packed nor quantised
 
 
 def holds_memory(locate: Locate) -> bool:
@@ -114,19 +115,21 @@ def read_memory(folder: object, locate: Locate, variant: str | None = None) -> S
     return saved
 
 
-def build_layer(saved: Saved, layer_id: int, device: Any, dtypes: dict[Any, Any], on_disk: bool = False) -> Engram:
-    """`dtypes` maps a weight's saved dtype to the one that it gets, where that differs."""
+def build_layer(
+    saved: Saved, layer_id: int, device: Any, dtype_for: Callable[[str, Any], Any], on_disk: bool = False
+) -> Engram:
+    """`dtype_for` gives a weight's dtype from its name and its saved dtype."""
     prefix = f"{layer_id}."
     tensors = {key.removeprefix(prefix): each for key, each in saved.tensors.items() if key.startswith(prefix)}
-    dtype = tensors["projection.weight"].dtype
-    layer = _empty_layer(saved.config, layer_id, saved.tensors, dtypes.get(dtype, dtype), quantized=not on_disk)
+    dtype = dtype_for("projection.weight", tensors["projection.weight"].dtype)
+    layer = _empty_layer(saved.config, layer_id, saved.tensors, dtype)
     if on_disk:
         if layer_id not in saved.tables:
-            raise ValueError("table must be 'resident' or 'host', because only the rows that are not zero were saved")
+            raise ValueError("table must be 'resident' or 'host', because this one was saved quantised or packed")
         map_table(layer, *saved.tables[layer_id])
-        tensors = {key: each for key, each in tensors.items() if not key.startswith("table.")}
+        del tensors["table.weight"]
     for name, weight in layer.named_parameters():
-        weight.data = weight.data.to(dtypes.get(tensors[name].dtype, tensors[name].dtype))
+        weight.data = weight.data.to(dtype_for(name, tensors[name].dtype))
         weight.requires_grad_(f"{prefix}{name}.".startswith(tuple(saved.record.trainable)))
     layer.to_empty(device=device).gate.reset_parameters()  # for its buffers
     for weight in layer.table.parameters():
@@ -136,21 +139,26 @@ def build_layer(saved: Saved, layer_id: int, device: Any, dtypes: dict[Any, Any]
 
 
 def open_saved_layer(folder: object, locate: Locate, layer_id: int, table: str, device: Any, dtype: Any) -> Engram:
-    """`open_layer`, but for moving the table to the host."""
-    saved = read_memory(folder, locate)
+    """`open_layer` for such a folder."""
+    saved, fields = read_memory(folder, locate), _model_fields(locate)
     if type(layer_id) is not int or layer_id not in saved.config.layer_ids:
         raise ValueError(
             f"layer_id must be one of {list(saved.config.layer_ids)}, the blocks of {folder} that have an Engram "
             f"layer, counted from 0, but got {layer_id!r}"
         )
+    if layer_id + 1 in ((fields.get("text_config") or fields).get("ple_layer_ids") or ()):  # Qwen counts from 1
+        raise ValueError(f"block {layer_id} of {folder} has two layers, Qwen's and an added one. Use from_pretrained.")
     for subfolder in ("", *saved.record.fingerprint.get("adapters", ())):
         path = find(locate, os.path.join(subfolder, "adapter_model.safetensors"))
         for key, tensor in (_mapped(path) if path else {}).items():
             match = LAYER_KEY.search(key)
             if match and not tensor.equal(saved.tensors.get(".".join(match.groups()), tensor.new_empty(0))):
                 raise ValueError(f"{folder} has an adapter inside its layers, as {key}. Merge it, and save again.")
-    dtypes = dict.fromkeys(DTYPES, dtype) if dtype else {}
-    layer = build_layer(saved, layer_id, "cpu" if table == "host" else device, dtypes, on_disk=table == "disk")
+
+    def dtype_for(name: str, own: torch.dtype) -> torch.dtype:
+        return own if dtype is None or name == "table.weight" else dtype
+
+    layer = build_layer(saved, layer_id, "cpu" if table == "host" else device, dtype_for, on_disk=table == "disk")
     return to_host(layer).to(device) if table == "host" else layer
 
 
@@ -196,12 +204,10 @@ def unpack(tensors: dict[str, Tensor], config: EngramConfig) -> dict[str, Tensor
     return whole
 
 
-def _empty_layer(
-    config: EngramConfig, layer_id: int, tensors: dict[str, Tensor], dtype: Any = None, quantized: bool = True
-) -> Engram:
+def _empty_layer(config: EngramConfig, layer_id: int, tensors: dict[str, Tensor], dtype: Any = None) -> Engram:
     token_map = tensors.get(f"{layer_id}.hasher.token_map")
     layer = Engram(config, layer_id, token_map=token_map, device="meta", dtype=dtype)
-    return quantize_as_saved(layer, tensors, f"{layer_id}.") if quantized else layer
+    return quantize_as_saved(layer, tensors, f"{layer_id}.")
 
 
 def _model_fields(locate: Locate) -> dict[str, Any]:

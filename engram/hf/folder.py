@@ -57,7 +57,7 @@ def write_folder(
 def _pack(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     packed = dict(tensors)
     for key, table in tensors.items():
-        if key.endswith(".table.weight") and table.is_floating_point():  # a quantised table's codes stay whole
+        if key.endswith(".table.weight"):
             rows, prefix = table.any(1).nonzero().flatten(), key.removesuffix("weight")
             if 2 * len(rows) < len(table):
                 packed |= {prefix + "rows": rows, prefix + "values": packed.pop(key)[rows]}

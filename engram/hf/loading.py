@@ -1,5 +1,6 @@
 """`from_pretrained` and `load_engram`."""
 
+import functools
 import os
 import warnings
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer
 
-from engram.checkpoint.saved_memory import DTYPES, Record, Saved, build_layer, find, holds_model, read_memory
+from engram.checkpoint.saved_memory import Record, Saved, build_layer, find, holds_model, read_memory
 from engram.hf import adapters, base_model, hooks, model_class, weights
 from engram.hf.adding import Model, vacant_decoder
 from engram.hf.decoder import check_fit, embedding_weight, find_model, placement
@@ -101,11 +102,15 @@ def add_saved(model: Model, saved: Saved, folder: Any, options: Mapping[str, Any
     layers, same_dtype = [], record.base_dtype == str(embedding_weight(decoder.model).dtype)
     for layer_id in saved.config.layer_ids:
         device, dtype = placement(decoder.blocks[layer_id])
-        dtypes = {} if same_dtype else {each: torch.promote_types(each, dtype) for each in DTYPES}
-        layers.append(build_layer(saved, layer_id, device, dtypes))
+        holds_both = functools.partial(_holding, None if same_dtype else dtype)
+        layers.append(build_layer(saved, layer_id, device, holds_both))
     hooks.attach(decoder, layers, _tokenizer(model, folder, options) if record.has_tokenizer else None)
     model_class.adopt(decoder.model)
     return model
+
+
+def _holding(other: torch.dtype | None, name: str, own: torch.dtype) -> torch.dtype:
+    return torch.promote_types(own, other or own)
 
 
 def _check_base(base: Any, name: str, record: Record, options: Mapping[str, Any]) -> None:
