@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engram.checkpoint.files import FileTensor
 from engram.functional.decoding import decode_rows
-from engram.kernels.lookup.formats import E2M1, E8M0, FORMATS, ROW, Encoded, Format, format_of
+from engram.kernels.lookup.formats import E2M1, E8M0, FORMATS, Encoded, Format, format_of
 
 # DeepSeek's, the quantising tools' and the engines' own. All of them multiply.
 SCALE_NAMES = "scale", "weight_scale", "weight_scale_inv"
@@ -57,7 +57,7 @@ class SavedTable(NamedTuple):
 
     @property
     def name(self) -> str:
-        return str(self.dtypes[0]) if self.format is None else self.format.name
+        return str(self.matrices[0].dtype) if self.format is None else self.format.name
 
     def decode(self, runs: list[Tensor], dtype: torch.dtype) -> Tensor:
         """The values of the same rows of each matrix."""
@@ -100,90 +100,78 @@ def find_table(tensors: Mapping[str, Any], key: str, rows: int, width: int) -> S
             "another table's"
         )
     known = [stem + name for name in (*SCALE_NAMES, _FACTOR_NAME)]
-    names = {_SHARD.sub("", str(name)) for name in tensors if name not in values.pieces and not is_unused(name)}
-    beside = {name: _find_matrix(tensors, name) for name in sorted(names) if name in known or is_of_table(name, key)}
-    if not beside and values.dtype in PLAIN_DTYPES and values.shape == (rows, width):
-        return SavedTable(None, [values], None)
-
-    scales, factor = next((beside[name] for name in known[:-1] if name in beside), None), beside.get(known[-1])
-    if factor is None and scales is not None and math.prod(scales.shape) == 1:
-        scales, factor = None, scales
-    matrices = [values] if scales is None else [values, scales]
-    is_number = factor is None or (factor.dtype in PLAIN_DTYPES and math.prod(factor.shape) == 1)
-    if is_number and len(beside) == len(matrices) - (factor is None):  # nothing is left over
-        for kind in FORMATS.values():
-            if kind.has_factor == (factor is not None) and _fits(kind, matrices, rows, width):
-                return SavedTable(kind, matrices, None if factor is None else _read_factor(factor))
-    raise ValueError(_describe_misfit(key, {key: values} | beside, rows, width))
-
-
-def _fits(kind: Format, matrices: list[Matrix], rows: int, width: int) -> bool:
-    wanted = _saved_matrices(kind, rows, width)
-    return len(matrices) == len(wanted) and all(
-        matrix.dtype in ((dtype, torch.uint8) if dtype is E8M0 else (dtype,))
-        and matrix.shape in ((shape, (rows,)) if kind.block == ROW and dtype is kind.scale else (shape,))
-        for matrix, (dtype, shape) in zip(matrices, wanted, strict=True)
+    others = (name for name in map(str, tensors) if name.startswith(stem) and name not in values.pieces)
+    names = {_SHARD.sub("", name) for name in others if not is_unused(name)}
+    beside = (name.removeprefix(stem) for name in names if name in known or is_of_table(name, key))
+    found = {"weight": values} | {name: _find_matrix(tensors, stem + name) for name in sorted(beside, key=_role)}
+    matrices, listing = list(found.values()), [f"floats of 16 bits or more {[rows, width]}"]
+    if len(found) == 1 and values.dtype in PLAIN_DTYPES and values.shape == (rows, width):
+        return SavedTable(None, matrices, None)
+    for kind in (each for each in FORMATS.values() if each.holds(width)):
+        wanted = _saved_parts(kind, rows, width)
+        if list(map(_role, found)) == list(map(_role, wanted)) and all(map(_is_like, matrices, wanted.values())):
+            factor = _read_factor(matrices.pop()) if kind.has_factor else None
+            return SavedTable(kind, matrices, factor)
+        listing.append(f"{kind.name}: {_describe(wanted)}")
+    raise ValueError(
+        f"{key} must be a table of {rows} rows of {width} in a known format, with nothing else beside it, but there "
+        f"is {_describe(found)}. The formats are:\n  " + "\n  ".join(listing)
     )
 
 
-def _saved_matrices(kind: Format, rows: int, width: int) -> list[tuple[torch.dtype, tuple[int, ...]]]:
-    """The dtype and shape in a checkpoint of the codes and any scales. Empty if the format can't have this width."""
-    dtypes, parts = (
-        {"codes": torch.uint8 if kind.code is E2M1 else kind.code, "scales": kind.scale},
-        kind.parts(rows, width),
+def _saved_parts(kind: Format, rows: int, width: int) -> dict[str, Matrix]:
+    """What a checkpoint has for each part of `Encoded`, by its usual name."""
+    saved = {
+        "codes": ("weight", torch.uint8 if kind.code is E2M1 else kind.code),
+        "scales": ("scale" if kind.scale is E8M0 else "weight_scale", kind.scale),
+        "factor": (_FACTOR_NAME if kind.block else "weight_scale", torch.float32),
+    }
+    return {saved[part][0]: Matrix({}, saved[part][1], shape) for part, (_, shape) in kind.parts(rows, width).items()}
+
+
+def _role(name: str) -> str:
+    return "scale" if name in SCALE_NAMES else name
+
+
+def _is_like(found: Matrix, wanted: Matrix) -> bool:
+    if wanted.shape == (1,):
+        return found.dtype in PLAIN_DTYPES and math.prod(found.shape) == 1
+    if wanted.dtype is E8M0:
+        return found.dtype in (E8M0, torch.uint8) and found.shape == wanted.shape
+    is_flat_scale = wanted.dtype in PLAIN_DTYPES and found.shape == wanted.shape[:1]
+    return found.dtype == wanted.dtype and (found.shape == wanted.shape or is_flat_scale)
+
+
+def _describe(parts: dict[str, Matrix]) -> str:
+    return ", ".join(
+        f"{name} {str(each.dtype).removeprefix('torch.')} {list(each.shape)}" for name, each in parts.items()
     )
-    return [(dtype, parts[name][1]) for name, dtype in dtypes.items() if name in parts and kind.holds(width)]
-
-
-def _describe_misfit(key: str, found: dict[str, Matrix], rows: int, width: int) -> str:
-    def describe(dtype: Any, shape: tuple[int, ...]) -> str:
-        return f"{str(dtype).removeprefix('torch.')} {list(shape)}"
-
-    lines = [f"{key} must be a table of {rows} rows of {width} in a known format, with nothing else beside it. Found:"]
-    for name, matrix in found.items():
-        shards = "" if name in matrix.pieces else f", in {len(matrix.pieces)} shards"
-        lines.append(f"  {name}: {describe(matrix.dtype, matrix.shape)}{shards}")
-    lines += ["Known:", f"  floats of 16 bits or more {[rows, width]}"]
-    for kind in FORMATS.values():
-        if matrices := [describe(*each) for each in _saved_matrices(kind, rows, width)]:
-            parts = (f"{name} {each}" for name, each in zip(("weight", _scale_name(kind)), matrices, strict=False))
-            lines.append(f"  {kind.name}: {', '.join(parts)}{f', one float in {_factor_name(kind)}' * kind.has_factor}")
-    return "\n".join(lines)
-
-
-def _scale_name(kind: Format) -> str:
-    return "scale" if kind.scale is E8M0 else "weight_scale"
-
-
-def _factor_name(kind: Format) -> str:
-    return _FACTOR_NAME if kind.block else "weight_scale"
 
 
 def name_table(key: str, table: Tensor | Encoded, shards: int | None) -> dict[str, Tensor]:
     """What `find_table` finds. The tensors share the table's memory."""
-    stem, matrices, named = key.removesuffix("weight"), {}, {}
+    stem, named = key.removesuffix("weight"), {}
     if isinstance(table, Tensor):
-        matrices["weight"] = table
-    elif kind := format_of(*table):
-        matrices["weight"] = table.codes if kind.code is E2M1 else table.codes.view(kind.code)
-        if table.scales is not None:
-            scales = table.scales.view(kind.scale)
-            matrices[_scale_name(kind)] = scales.squeeze(1) if kind.block == ROW and shards is None else scales
-        if table.factor is not None:
-            named[stem + _factor_name(kind)] = table.factor
-    for leaf, matrix in matrices.items():
-        if shards is None:
-            named[stem + leaf] = matrix
+        parts = {"weight": table}
+    else:
+        saved = _saved_parts(cast(Format, format_of(*table)), *table.codes.shape).items()
+        held = (each for each in table if each is not None)
+        parts = {name: each.view(like.dtype) for (name, like), each in zip(saved, held, strict=True)}
+    for name, part in parts.items():
+        if shards is None or part.ndim == 1:
+            is_row_scale = name == "weight_scale" and part.dtype in PLAIN_DTYPES
+            named[stem + name] = part.flatten() if is_row_scale else part
         else:
             # As the engines expect: each has the rounded-up share, until no row is left.
-            size = -(-len(matrix) // shards)
-            named |= {f"{stem}shard_{n}.{leaf}": matrix[n * size : (n + 1) * size] for n in range(shards)}
+            size = -(-len(part) // shards)
+            named |= {f"{stem}shard_{n}.{name}": part[n * size : (n + 1) * size] for n in range(shards)}
     return named
 
 
 def _find_matrix(tensors: Mapping[str, Any], key: str) -> Matrix:
     stem, dot, leaf = key.rpartition(".")
-    count = sum(1 for name in tensors if name != key and _SHARD.sub("", str(name)) == key)
+    shards = (name for name in map(str, tensors) if name.startswith(f"{stem}{dot}shard_") and name != key)
+    count = sum(_SHARD.sub("", name) == key for name in shards)
     if count and key in tensors:
         raise ValueError(f"{key} must be whole or in shards, but there are both")
     names = [f"{stem}{dot}shard_{n}.{leaf}" for n in range(count)] or [key]

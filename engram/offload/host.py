@@ -9,7 +9,7 @@ from engram.functional.lookup import lookup
 from engram.modules.layer import Engram, resident_table
 from engram.modules.table import Stored
 from engram.offload.pinned import PinnableTable
-from engram.offload.quantized import QuantizedTable
+from engram.offload.quantized import QuantizedTable, destination
 
 
 def to_host(layer: Engram) -> Engram:
@@ -52,8 +52,7 @@ class HostTable(PinnableTable):
         """Follow changes of dtype, but not of device."""
 
         def on_host(tensor: Tensor) -> Tensor:
-            # An empty tensor shows where `fn` leads, without sending the table there.
-            goal = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            goal = destination(fn, tensor.dtype, tensor.device)
             if goal.device == tensor.device:
                 return fn(tensor)
             if tensor.is_meta:

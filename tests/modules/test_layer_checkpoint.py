@@ -64,7 +64,7 @@ def test_fp8_is_decoded_exactly(head_dim, monkeypatch):
     with pytest.raises(ValueError, match=r"wkv\.scale must be torch\.float8_e8m0fnu, but got torch\.int8"):
         load_layer(layer, tensors | {"wkv.scale": wkv["wkv.scale"].view(torch.int8)}, "deepseek_v41")
     del tensors["embed.scale"]
-    with pytest.raises(ValueError, match=r"Found:\s+embed\.weight: float8_e4m3fn \S+ \S+\s+Known"):
+    with pytest.raises(ValueError, match=r"there is weight float8_e4m3fn \S+ \S+\. The formats"):
         load_layer(layer, tensors, "deepseek_v41")
 
 

@@ -134,6 +134,7 @@ WRITES = {
     "assign": lambda layer: layer.table.load_state_dict(random_layer("qwen", seed=5).table.state_dict(), assign=True),
     "load_layer": lambda layer: load_layer(layer, export_layer(random_layer("qwen", seed=5), "qwen"), "qwen"),
     "in place": lambda layer: layer.table.weight.neg_(),
+    "unseen": lambda layer: (layer.table.finish_reads(), layer.table.weight.data.neg_()),
     "new memory": lambda layer: setattr(layer.table.weight, "data", -layer.table.weight),
     "dtype": lambda layer: layer.table.bfloat16(),
 }

@@ -230,7 +230,11 @@ def test_a_tensor_that_does_not_fit_is_refused_by_name(tmp_path):
     layer, path = empty_layer("deepseek_v41"), tmp_path / "table.safetensors"
     table = layer.table.weight.detach()
     save_file({"short": table[1:], "whole": table.int(), "e.weight": table.to(torch.float8_e4m3fn)}, path)
-    messages = {"absent": "no tensor 'absent'.*'whole'", "short": "short must be a table of", "whole": "whole: I32"}
+    messages = {
+        "absent": "no tensor 'absent'.*'whole'",
+        "short": "short must be a table of",
+        "whole": "there is weight I32",
+    }
     for key, message in (messages | {"e.weight": "fp8: weight float8_e4m3fn .*, scale float8_e8m0fnu"}).items():
         with pytest.raises(ValueError, match=message):
             map_table(layer, path, key)

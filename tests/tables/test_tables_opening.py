@@ -244,7 +244,10 @@ def test_what_fits_no_format_or_two_is_listed_on_every_route(deepseek, changes):
     ):
         with pytest.raises(ValueError, match="known format") as caught:
             route()
-        assert f"embed.{name}: {str(new.dtype).removeprefix('torch.')} {list(new.shape)}" in str(caught.value)
+        assert (
+            f" {name} {str(new.dtype).removeprefix('torch.')} {list(new.shape)}"
+            in str(caught.value).split("formats are")[0]
+        )
 
 
 @pytest.mark.parametrize(
@@ -350,16 +353,16 @@ FAULTS = {
         {"shard_3.weight": torch.ones(32, 8)}
     ),
     "must be whole or in shards": with_tensors({"weight": torch.ones(ROWS, HEAD_DIM)}),
-    r"nothing else beside it. Found:\n.*\n.*\.biases: float32 \[1\], in 1 shards": with_tensors(
-        {"shard_0.biases": torch.ones(1)}
-    ),
-    r"scalar_fp8: weight float8_e4m3fn \[384, 16\], one float in weight_scale": with_tensors(
+    r"but there is weight float32 \[384, 16\], biases float32 \[1\]\.": with_tensors({"shard_0.biases": torch.ones(1)}),
+    r"scalar_fp8: weight float8_e4m3fn \[384, 16\], weight_scale float32 \[1\]": with_tensors(
         {"weight_scale": None}, "scalar_fp8"
     ),
-    r"weight_scale: float32 \[2\]": with_tensors({"weight_scale": torch.ones(2)}, "scalar_fp8"),
+    r"weight_scale float32 \[2\]": with_tensors({"weight_scale": torch.ones(2)}, "scalar_fp8"),
     "weight_scale must be finite": with_tensors({"weight_scale": torch.tensor(torch.nan)}, "scalar_fp8"),
     r"no tensor .*shard_2\.weight_scale": with_tensors({"shard_2.weight_scale": None}, "nvfp4"),
-    "nvfp4: .*one float in weight_scale_2": with_tensors({"weight_scale_2": None}, "nvfp4"),
+    r"there is weight uint8 \[384, 8\], weight_scale float8_e4m3fn \[384, 1\]\.": with_tensors(
+        {"weight_scale_2": None}, "nvfp4"
+    ),
     r"safetensors is missing from .* should hold .*shard_": lambda folder: file_of(folder, PIECE).unlink(),
     r"safetensors is truncated": lambda f: file_of(f, PIECE).write_bytes(file_of(f, PIECE).read_bytes()[:-1]),
     r"index\.json is truncated": lambda folder: (folder / INDEX).write_text('{"weight_map": {'),

@@ -135,10 +135,11 @@ def test_the_state_dict_loads_into_a_layer_from_meta(name, assign, tmp_path):
         layer.load_state_dict({key: (each + each) / 2 for key, each in source.state_dict().items()})
 
 
-@pytest.mark.parametrize("name", ["fp8", "scalar_fp8", "nvfp4"])
+@every_format
 def test_the_first_saved_tables_still_give_their_values(name):
-    saved = load_file(Path(__file__).parent.parent / "fixtures" / "quantized_v1.safetensors")
-    table = quantize_table(empty_layer("qwen", head_dim=16, rows_per_head=2, rows_multiple=1), name).table
+    version, width = (1, 16) if name in ("fp8", "scalar_fp8", "nvfp4") else (2, 32)
+    saved = load_file(Path(__file__).parent.parent / "fixtures" / f"quantized_v{version}.safetensors")
+    table = quantize_table(empty_layer("qwen", head_dim=width, rows_per_head=2, rows_multiple=1), name).table
     table.load_state_dict({key.split(".")[1]: each for key, each in saved.items() if key.startswith(f"{name}.")})
     assert torch.equal(table(torch.arange(table.num_embeddings)).float(), saved[name])
 
