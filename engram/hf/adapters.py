@@ -83,9 +83,9 @@ def find_saved(model: nn.Module, name: Any, options: Mapping[str, Any]) -> tuple
     locate = locate_in(name, options)
     fields = read_json(path) if (path := find(locate, CONFIG)) else {}
     if not (fields and find(locate, INDEX)):
-        if _REPLACED not in fields:
+        # peft gives each adapter but the default a subfolder. Release 2 didn't mark those.
+        if not (_REPLACED in fields or (fields and all(Path(name, "..", each).is_file() for each in (INDEX, CONFIG)))):
             return None, None
-        # peft gives each adapter but the default a subfolder.
         locate = locate_in(name, {**options, "subfolder": os.path.join(options.get("subfolder") or "", "..")})
     from peft import PeftConfig
 

@@ -87,6 +87,18 @@ def test_several_adapters_share_one_memory(model, tmp_path):
     assert torch.equal(logits(PeftModel.from_pretrained(base_model(), tmp_path / "both" / "second")), logits(model))
 
 
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_resuming_with_trls_reference_adapter(tmp_path, is_marked):
+    whole, resumed = fresh(), fresh()
+    for each in (whole, resumed):
+        each.add_adapter("ref", lora())
+    trainer_for(whole, tmp_path).train()
+    if not is_marked:  # as release 2 left it
+        lora().save_pretrained(tmp_path / "checkpoint-2" / "ref")
+    trainer_for(resumed, tmp_path / "again").train(str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=1e-6)
+
+
 def test_a_memory_that_was_added_inside_the_wrapper(tmp_path):
     model = get_peft_model(named_base(tmp_path), lora())
     trained_model(base=model.get_base_model())
