@@ -1,0 +1,125 @@
+"""Recognises a folder with a memory, and refuses what can't be served rightly. Only such a folder imports `engram`."""
+
+import contextlib
+import functools
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+import vllm
+import vllm.config.model
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from vllm.transformers_utils.repo_utils import file_or_path_exists
+
+ARCHITECTURE = "EngramDecoderForCausalLM"  # no class of transformers, so --model-impl transformers is refused
+MODEL_TYPE, RECORD = "engram_gate", "added_engram"  # as in `engram.checkpoint.saved_memory`
+OLDEST_VLLM = (0, 32)
+
+# vLLM's decoders whose blocks take `(positions, hidden, residual)`, by the model's class in transformers.
+DECODERS = {
+    "LlamaForCausalLM": "vllm.model_executor.models.llama.LlamaModel",
+    "MistralForCausalLM": "vllm.model_executor.models.mistral.MistralModel",
+    "Qwen3ForCausalLM": "vllm.model_executor.models.qwen3.Qwen3Model",
+}
+
+
+class _WholeSave(PreTrainedConfig):
+    """Stands in for `engram.hf`'s class until a folder needs that, so that no one has to trust the folder's code."""
+
+    model_type = MODEL_TYPE
+
+    @classmethod
+    def from_dict(cls, *args: Any, **kwargs: Any) -> Any:
+        from engram.hf.auto import EngramModelConfig
+
+        return EngramModelConfig.from_dict(*args, **kwargs)
+
+
+def install() -> None:
+    if MODEL_TYPE not in CONFIG_MAPPING:
+        AutoConfig.register(MODEL_TYPE, _WholeSave)
+    vllm.ModelRegistry.register_model(ARCHITECTURE, f"engram_vllm.model:{ARCHITECTURE}")
+    # vLLM has no hook for a folder without a config.json, nor for a config that names one of its own models.
+    vllm.config.model.get_config = _noticing_memories(vllm.config.model.get_config)
+
+
+def _noticing_memories(get_config: Callable[..., PreTrainedConfig]) -> Callable[..., PreTrainedConfig]:
+    @functools.wraps(get_config)
+    def wrapper(model: Any, *args: Any, **kwargs: Any) -> PreTrainedConfig:
+        _refuse_memory_alone(str(model), args[1] if len(args) > 1 else kwargs.get("revision"))
+        config = get_config(model, *args, **kwargs)
+        return _as_served(config) if getattr(config, RECORD, None) else config
+
+    return wrapper
+
+
+def _refuse_memory_alone(model: str, revision: str | None) -> None:
+    def holds(name: str) -> bool:
+        with contextlib.suppress(Exception):  # vLLM reports a bad name itself
+            return file_or_path_exists(model, name, revision)
+        return False
+
+    if holds("engram.json"):
+        merge = ".merge_and_unload()" if holds("adapter_config.json") else ""
+        code = f'import engram.hf, sys; engram.hf.from_pretrained(sys.argv[1]){merge}.save_pretrained("whole")'
+        raise ValueError(
+            f"{model} holds an Engram memory that was saved apart from its base, and vLLM needs a whole save. Make one "
+            f"with\n    python -c {shlex.quote(code)} {shlex.quote(model)}\nand serve the folder `whole`. If that has "
+            "no tokenizer, name the base's with --tokenizer."
+        )
+
+
+def _as_served(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The base's own config, so that vLLM treats the model as it would the base, but with our class."""
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+
+    from engram.checkpoint.saved_memory import RECORD_VERSION, base_fields
+
+    class Checks(VerifyAndUpdateConfig):
+        verify_and_update_config = staticmethod(check_flags)
+
+    if vllm.__version_tuple__[:2] < OLDEST_VLLM:
+        raise ValueError(f"a model with an Engram memory needs vLLM 0.32 or later, but this is {vllm.__version__}")
+    record = getattr(config, RECORD)
+    if (version := record.get("format_version", 1)) > RECORD_VERSION:
+        raise ValueError(f"the Engram memory was saved in format {version}, which needs a later engram-gate")
+    if (base := record.get("base_class")) not in DECODERS:
+        raise ValueError(
+            f"vLLM serves an Engram memory on {', '.join(DECODERS)}, but this one is on {base or 'a custom model'}. "
+            "Serve it with `transformers serve --trust-remote-code`."
+        )
+    MODELS_CONFIG_MAP[ARCHITECTURE] = Checks
+    return AutoConfig.for_model(**base_fields(config.to_dict()) | {"architectures": [ARCHITECTURE], RECORD: record})
+
+
+def check_flags(config: Any) -> None:
+    """Raise for each setting of a `VllmConfig` under which the memory would miss tokens or lose its state."""
+    model, parallel, draft = config.model_config, config.parallel_config, config.speculative_config
+    transfer = config.kv_transfer_config
+    refused = {
+        "pipeline parallelism. Use --tensor-parallel-size in place of --pipeline-parallel-size": (
+            parallel.pipeline_parallel_size > 1
+        ),
+        "context parallelism. Drop --decode-context-parallel-size and --prefill-context-parallel-size": (
+            parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
+        ),
+        "micro-batches. Drop --enable-dbo and --ubatch-size": parallel.use_ubatching,
+        "prompt embeddings, which have no ids to look up. Drop --enable-prompt-embeds": model.enable_prompt_embeds,
+        "KV transfer, which leaves the memory's state behind. Drop --kv-transfer-config": (
+            transfer is not None and transfer.kv_connector is not None
+        ),
+        "KV offload, which leaves the memory's state behind. Drop --kv-offloading-size": (
+            config.cache_config.kv_offloading_size is not None
+        ),
+        "sleep mode, which may discard the memory's hash. Drop --enable-sleep-mode": model.enable_sleep_mode,
+        "pooling. Use --runner generate, and drop --convert": model.runner_type != "generate",
+        "a draft model. In --speculative-config, use the method ngram, ngram_gpu or suffix": (
+            draft is not None and draft.method not in ("ngram", "ngram_gpu", "suffix")
+        ),
+        "stock torch.compile. In --compilation-config, drop mode 1": config.compilation_config.mode == 1,
+        "a loader that passes the memory by. Drop --load-format": (
+            config.load_config.load_format in ("dummy", "sharded_state", "runai_streamer_sharded")
+        ),
+    }
+    if problems := [f"A model with an Engram memory can't be served with {why}." for why in refused if refused[why]]:
+        raise ValueError("\n".join(problems))

@@ -1,0 +1,156 @@
+"""What the plugin does before an engine runs: it refuses, or for any other model it does nothing."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import vllm
+from safetensors.torch import load_file, save_file
+from vllm.config import KVTransferConfig
+
+from engram.hf import save_engram
+from tests import processes
+from tests.engines.vllm_harness import SMALL, base_model, trained_model
+from tests.hf import models
+
+RELEASE_2 = processes.ROOT / "tests/fixtures/release_2/hf"
+TRANSFER = KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")
+
+
+def configure(folder, **options):
+    return vllm.EngineArgs(str(folder), skip_tokenizer_init=True, **options).create_engine_config()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    trained_model().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("flag", "options"),
+    [
+        ("--pipeline-parallel-size", {"pipeline_parallel_size": 2}),
+        ("--decode-context-parallel-size", {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}),
+        ("--enable-dbo", {"enable_dbo": True}),
+        ("--enable-prompt-embeds", {"enable_prompt_embeds": True}),
+        ("--kv-offloading-size", {"kv_offloading_size": 1}),
+        ("--kv-transfer-config", {"kv_transfer_config": TRANSFER}),
+        ("--runner", {"runner": "pooling"}),
+        ("--compilation-config", {"compilation_config": {"mode": 1}}),
+    ],
+)
+def test_a_flag_that_would_give_wrong_tokens_is_named(folder, flag, options):
+    with pytest.raises(ValueError, match=f"Engram memory can't be served .*{flag}"):
+        configure(folder, **options)
+
+
+def test_a_draft_model_is_refused(folder):
+    draft = {"method": "draft_model", "model": str(folder), "num_speculative_tokens": 2}
+    with pytest.raises(ValueError, match="use the method ngram"):
+        configure(folder, speculative_config=draft)
+
+
+def test_the_transformers_back_end_is_refused(folder):
+    with pytest.raises(ValueError, match="not a registered model in the Transformers library"):
+        configure(folder, model_impl="transformers")
+
+
+def test_another_architecture_is_refused(tmp_path):
+    models.trained_model("gpt2").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"is on GPT2LMHeadModel.*transformers serve"):
+        configure(tmp_path)
+
+
+def test_a_later_format_is_refused(folder, tmp_path):
+    fields = json.loads((folder / "config.json").read_bytes())
+    fields["added_engram"]["format_version"] += 1
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    with pytest.raises(ValueError, match="needs a later engram-gate"):
+        configure(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["whole", "whole_quantized"])
+def test_a_whole_save_of_release_2_is_recognised(name):
+    assert configure(RELEASE_2 / name).model_config.architecture == "EngramDecoderForCausalLM"
+
+
+@pytest.mark.parametrize("name", ["memory", "peft"])
+def test_a_memory_of_release_2_without_its_base_is_refused(name):
+    with pytest.raises(ValueError, match="needs a whole save") as refusal:
+        configure(RELEASE_2 / name)
+    assert ("merge_and_unload" in str(refusal.value)) == (name == "peft")
+
+
+def test_the_line_in_the_refusal_makes_a_whole_save(tmp_path):
+    base, memory = tmp_path / "base", tmp_path / "my memory"
+    base_model("llama").save_pretrained(base)
+    model = models.trained_model(base=type(base_model("llama")).from_pretrained(base))
+    save_engram(model, memory)
+    with pytest.raises(ValueError, match="needs a whole save") as refusal:
+        configure(memory)
+    line = shlex.split(re.search(r"python (-c .*)", str(refusal.value))[1])
+    subprocess.run([sys.executable, *line], cwd=tmp_path, check=True)
+    assert configure(tmp_path / "whole").model_config.architecture == "EngramDecoderForCausalLM"
+
+    save_engram(model, base)  # vLLM would find a config.json there, and serve the bare base
+    with pytest.raises(ValueError, match="needs a whole save"):
+        configure(base)
+
+
+def test_a_sliding_window_that_is_too_short_is_refused(tmp_path):
+    models.trained_model(base=base_model("mistral", sliding_window=11)).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="reads 12 tokens"):
+        vllm.LLM(str(tmp_path), **SMALL)
+
+
+def test_a_load_that_skips_the_memory_is_refused(folder):
+    with pytest.raises(ValueError, match="--load-format"):
+        configure(folder, load_format="dummy")
+
+
+@pytest.mark.parametrize("missing", [".engram.", "0.engram.conv.weight"])
+def test_a_checkpoint_that_lacks_part_of_the_memory_is_refused(tmp_path, missing):
+    trained_model().save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file(
+        {key: each.clone() for key, each in tensors.items() if missing not in key}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(ValueError, match="checkpoint doesn't hold"):
+        vllm.LLM(str(tmp_path), **SMALL)
+
+
+def test_another_model_is_left_alone_and_nothing_is_imported_for_it(folder, tmp_path):
+    base_model("llama").save_pretrained(tmp_path)
+    script = """
+import sys, vllm.engine.arg_utils, vllm.model_executor.models, vllm.plugins
+import engram_vllm
+before = set(sys.modules)
+engram_vllm.register()
+assert set(sys.modules) - before == {"engram_vllm.startup"}, set(sys.modules) - before
+config = vllm.config.model.get_config(sys.argv[1], False)
+assert config.architectures == ["LlamaForCausalLM"] and "engram" not in sys.modules
+
+# The plugin must not make transformers load a whole save as its bare base.
+import transformers
+assert hasattr(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2]).model.layers[0], "engram")
+"""
+    processes.run("-c", script, tmp_path, folder)
+
+
+def test_a_vllm_that_the_plugin_does_not_know_still_starts(tmp_path):
+    (tmp_path / "vllm.py").write_text("")
+    output = processes.run("-c", "import engram_vllm; engram_vllm.register()", cwd=tmp_path)
+    assert "can't serve models with an Engram memory" in output
+
+
+def test_an_older_vllm_refuses_only_a_memory(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(vllm, "__version_tuple__", (0, 31, 0))
+    with pytest.raises(ValueError, match=r"needs vLLM 0\.32"):
+        configure(folder)
+    base_model("llama").save_pretrained(tmp_path)
+    assert vllm.config.model.get_config(tmp_path, False).architectures == ["LlamaForCausalLM"]
