@@ -89,7 +89,9 @@ def _as_served(config: PreTrainedConfig) -> PreTrainedConfig:
             "Serve it with `transformers serve --trust-remote-code`."
         )
     MODELS_CONFIG_MAP[ARCHITECTURE] = Checks
-    return AutoConfig.for_model(**base_fields(config.to_dict()) | {"architectures": [ARCHITECTURE], RECORD: record})
+    fields = base_fields(config.to_dict())
+    fields.update({"architectures": [ARCHITECTURE], RECORD: record})
+    return AutoConfig.for_model(**fields)
 
 
 def check_flags(config: Any) -> None:
