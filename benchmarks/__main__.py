@@ -20,6 +20,7 @@ SUITES = (
     "startup",
     "layer",
     "step",
+    "host",
     "tables",
     "formats",
     "rows",

@@ -18,7 +18,7 @@ from benchmarks.sparse_files import write_qwen
 from benchmarks.tables import process_bytes
 from engram import Engram, EngramConfig
 from engram.checkpoint import export_layer, open_layer
-from engram.functional.lookup import on_huge_pages
+from engram.functional.embedding import on_huge_pages
 from engram.kernels.lookup.formats import FORMATS
 from engram.offload import map_table, pages, quantize_table
 from examples import train_transformer as demo
@@ -83,7 +83,7 @@ def lookups(config: EngramConfig, tokens: int, options: Options) -> Table:
 
         def look_up() -> object:
             ids = torch.randint(config.vocab_size, (1, tokens), device=options.device)
-            return layer.hasher.look_up(ids, None, None, None, table.stored(options.device))
+            return layer.hasher.look_up(ids, None, None, None, None, table.stored(options.device))
 
         return look_up
 

@@ -9,10 +9,11 @@ from benchmarks import replay
 from benchmarks.harness import Case, Goal, Options, Table
 from benchmarks.workload import LARGE, TINY, Shape, Workload
 from engram.dispatch import selection
-from engram.functional.gate.workers import count_workers
+from engram.functional.gate import count_workers
 from engram.kernels.backends.interface import Kernel
 from engram.kernels.contract import Spec
-from engram.kernels.gate import launch
+from engram.kernels.gate import plan
+from engram.kernels.plan import Plan
 
 
 def launches(workload: Workload) -> list[Case]:
@@ -28,10 +29,10 @@ def launches(workload: Workload) -> list[Case]:
 
     x, kv, workers = workload.x, workload.kv, count_workers(workload.x, workload.kv, workload.x[0])
     hidden, embed = torch.ones(2, *x.shape[1:], device=x.device)
-    inputs = launch.ForwardInputs(x, kv, None, hidden, embed, None)
-    _, *stats = launch.ForwardPlan(inputs, launch.Options(1e-20, 1e-6, True, False, workers), True).run(find, inputs)
-    saved = launch.BackwardInputs(workload.grad_out, x, kv, None, hidden, None, *stats)
-    launch.BackwardPlan(saved, 1e-6, True, [True] * 4, workers).run(find, saved)
+    inputs = plan.Inputs(x, kv, None, hidden, embed, None)
+    _, *stats = plan.forward(p := Plan(x.device, find), inputs, plan.Options(1e-20, 1e-6, True, False, workers))
+    saved = plan.BackwardInputs(workload.grad_out, x, kv, None, hidden, None)
+    plan.backward(p, saved, plan.Statistics(*stats), plan.BackwardOptions(1e-6, True, [True] * 4, workers))
     return recorded
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from benchmarks import peers, replay
 from benchmarks.harness import Case, Goal, Options, Table
 from benchmarks.workload import TINY, Shape, Workload
-from engram.functional.gate.workers import count_workers
+from engram.functional.gate import count_workers
 from engram.functional.mixer import function
 
 OURS, MCORE_BRIDGE = "engram", "mcore-bridge"

@@ -80,7 +80,8 @@ def launch_counts(sparse: bool, options: Options) -> dict[str, Any]:
 def count_launches(step: Case, device: torch.device) -> tuple[Counter[str], Counter[str]]:
     """Our kernels, and PyTorch's ops that compute something, by name."""
     with _counting(device) as ours:
-        step()  # builds and plans
+        step()  # builds the kernels
+        step()  # makes the lists
         ours.clear()
         with torch.autograd.profiler.profile() as profile:
             step()

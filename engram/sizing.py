@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from engram.config import EngramConfig
-from engram.functional.hash import checked_tokens
-from engram.functional.hash_constants import primes_from
-from engram.functional.ngrams import check_tokens
+from engram.functional.checked_tokens import checked_tokens
 from engram.kernels.contract import compute_dtype
 from engram.kernels.lookup import reference
+from engram.kernels.lookup.plan import check_tokens
+from engram.modules.hash_constants import primes_from
 from engram.modules.layer import Engram
 
 __all__ = ["size_table"]

@@ -30,6 +30,22 @@ def is_intercepted() -> bool:
     return bool(torch._C._len_torch_dispatch_stack()) or is_in_torch_dispatch_mode() or torch._C._is_tracing()
 
 
+def is_watched() -> bool:
+    """Either of the last two, in one call."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
+    return bool(torch._C._len_torch_dispatch_stack()) or is_in_torch_dispatch_mode() or torch._C._is_tracing()
+
+
+def apply_function(function: Any, *arguments: Any) -> Any:
+    """`function.apply`, for an `autograd.Function` with no `setup_context`, where no transform is active."""
+    unwrapped = list(arguments)
+    for i, each in enumerate(arguments):
+        if type(each) is Tensor:  # it may have outlived its transform
+            unwrapped[i] = torch._C._functorch.unwrap_if_dead(each)
+    return super(torch.autograd.Function, function).apply(*unwrapped)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -117,6 +133,32 @@ def remove_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
 def has_hooks(module: nn.Module) -> bool:
     forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
     return forward + len(module._backward_pre_hooks) + len(module._backward_hooks) > 0
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` would run `kind.forward` and nothing else, so that a kernel may do its work."""
+    hooks = len(module._forward_pre_hooks) + len(module._forward_hooks)  # as `has_hooks`, without the call
+    hooks += len(module._backward_pre_hooks) + len(module._backward_hooks)
+    return hooks == 0 and type(module).forward is kind.forward and "forward" not in module.__dict__
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks)
+
+
+def attributes(module: nn.Module, kind: type[nn.Module], *names: str) -> list[Any]:
+    """`getattr` for each name. `Module.__getattr__` is as slow as a launch, and a plain `kind` can do without it."""
+    found = []
+    for name in names:
+        if type(module) is not kind or name in module.__dict__:
+            found.append(getattr(module, name))
+        elif name in module._parameters:
+            found.append(module._parameters[name])
+        elif name in module._buffers:
+            found.append(module._buffers[name])
+        else:
+            found.append(module._modules[name] if name in module._modules else getattr(module, name))
+    return found
 
 
 def gradient_hooks(tensor: Tensor) -> Iterable[Callable[..., Any]]:

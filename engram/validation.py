@@ -11,6 +11,7 @@ MAX_HIDDEN_SIZE = 65_536
 MAX_HC_MULT = 16
 MAX_KERNEL_SIZE = 8
 MAX_DILATION = 8
+MAX_CORES = 65_535  # Ascend's largest grid
 _FLOATS = {torch.bfloat16, torch.float16, torch.float32, torch.float64}
 FP32_LEAST, FP32_MOST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
@@ -20,6 +21,10 @@ def check_count(name: str, count: Any, most: int, least: int = 1) -> None:
         raise TypeError(f"{name} must be an int, but got {count!r}")
     if not least <= count <= most:
         raise ValueError(f"{name} must be from {least} to {most}, but got {count}")
+
+
+def check_num_cores(name: str, count: Any) -> None:
+    check_count(name, count, MAX_CORES)
 
 
 def check_flags(**flags: Any) -> None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from engram.dispatch import op
 from engram.dispatch.settings import set_num_cores
 from engram.kernels.backends import devices
 
@@ -56,9 +57,10 @@ class Spy:
 
 
 @pytest.fixture(autouse=True)
-def _default_core_count():
+def _default_settings():
     yield
     set_num_cores(None)
+    op.bound_lists.clear()  # a test may have patched what a plan reads
 
 
 @pytest.fixture
@@ -86,8 +88,9 @@ def nan_filled():
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.slow) for name in MODELS), *_accelerators()])
-def device(request, use_backend, nan_filled):
+def device(request, use_backend, nan_filled, monkeypatch):
     """Where to put tensors. A host model takes the place of the CPU's back end."""
+    monkeypatch.setattr(op, "CALLS_BEFORE_RECORDING", 0)  # other tests run a layout's first call at once
     if request.param in MODELS:
         device_type, backend = "cpu", importlib.import_module(MODELS[request.param]).make_backend()
     else:

@@ -2,8 +2,8 @@
 
 import torch
 
-from engram.functional.gate.workers import count_workers
-from engram.functional.mixer.function import Inputs, Options, mixer
+from engram.functional.gate import count_workers
+from engram.functional.mixer import Inputs, Options, mixer
 from tests import oracle
 
 WEIGHTS = "hidden", "embed", "norm", "conv"

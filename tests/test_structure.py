@@ -12,12 +12,8 @@ from tests import processes
 
 PACKAGE = processes.ROOT / "engram"
 LAYERS = "kernels", "dispatch", "functional", "modules"  # from the bottom up
-KNOWN_CIRCLES = {
-    "engram.dispatch.routing",
-    "engram.kernels.backends.cuda.binaries",
-    "engram.modules.layer",
-}
-KNOWN_UPWARD = {"engram.functional.gate.sharding"}
+# The mixer holds the gate, and a serving step continues the mixer and the lookup.
+BUILDS_ON = {"mixer": {"gate"}, "pool": {"gate", "mixer", "lookup"}}
 
 
 def nodes_of(path):
@@ -76,8 +72,7 @@ def test_no_modules_import_each_other():
         return name if name in paths or not name else module_of(name.rpartition(".")[0])
 
     graph = networkx.DiGraph((name, module_of(each)) for name, path in paths.items() for each in imports_of(path))
-    circles = {min(each) for each in networkx.strongly_connected_components(graph) if len(each) > 1}
-    assert circles <= KNOWN_CIRCLES
+    assert [each for each in networkx.strongly_connected_components(graph) if len(each) > 1] == []
 
 
 def test_exporting_is_asked_in_the_way_that_torch_2_10_answers_truly():
@@ -87,9 +82,23 @@ def test_exporting_is_asked_in_the_way_that_torch_2_10_answers_truly():
 
 @pytest.mark.parametrize("level", range(len(LAYERS)), ids=LAYERS)
 def test_imports_point_down(level):
-    allowed = {*LAYERS[: level + 1], "torch_private", "validation", "config"}
-    names = {name for path in (PACKAGE / LAYERS[level]).rglob("*.py") for name in names_used(path)} - KNOWN_UPWARD
+    allowed = {
+        *LAYERS[: level + 1],
+        "torch_private",
+        "validation",
+        "config",
+        *["migrations"] * (LAYERS[level] == "modules"),
+    }
+    names = {name for path in (PACKAGE / LAYERS[level]).rglob("*.py") for name in names_used(path)}
     assert {name.split(".")[1] for name in names if name.startswith("engram.")} - allowed == set()
+
+
+def test_an_op_borrows_only_from_those_that_it_builds_on():
+    ops = {spec.__module__.split(".")[2] for spec in DECLARATIONS}
+    for folder in *ops, "shared":
+        names = [name for path in (PACKAGE / "kernels" / folder).rglob("*.py") for name in imports_of(path)]
+        used = {name.split(".")[2] for name in names if name.startswith("engram.kernels.")}
+        assert (used & ops) - {folder} == BUILDS_ON.get(folder, set()), folder
 
 
 def test_the_back_ends_name_no_op():

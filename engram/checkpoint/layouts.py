@@ -12,7 +12,7 @@ from engram import validation
 from engram.checkpoint import pieces
 from engram.checkpoint.pieces import PLAIN_DTYPES
 from engram.distributed import ShardedTable, local_rows
-from engram.functional.decoding import decode_rows
+from engram.functional.lookup import decode_rows
 from engram.kernels.lookup.formats import E4M3, E8M0, FORMATS, Encoded
 from engram.modules.layer import Engram
 from engram.modules.saved_hash import are_odd

@@ -13,7 +13,7 @@ from engram import validation
 from engram.checkpoint import files, pieces, saved_memory
 from engram.checkpoint.layouts import LAYOUTS, load_layer
 from engram.checkpoint.published import read_model
-from engram.functional.lookup import on_huge_pages
+from engram.functional.embedding import on_huge_pages
 from engram.modules.layer import Engram
 from engram.modules.table import Table
 from engram.offload.host import to_host

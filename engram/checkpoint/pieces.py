@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engram.checkpoint.files import FileTensor
-from engram.functional.decoding import decode_rows
+from engram.functional.lookup import decode_rows
 from engram.kernels.lookup.formats import E2M1, E8M0, FORMATS, Encoded, Format, format_of
 
 # DeepSeek's, the quantising tools' and the engines' own. All of them multiply.

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from engram.checkpoint.files import Locate, SavedTensors, read_json
 from engram.config import EngramConfig
-from engram.functional.lookup import on_huge_pages
+from engram.functional.embedding import on_huge_pages
 from engram.modules.layer import Engram
 from engram.offload.host import to_host
 from engram.offload.mapped import map_table

@@ -13,7 +13,7 @@ from engram import __version__
 from engram.commands.configuration import check_device
 from engram.dispatch import settings
 from engram.functional import engram_gate
-from engram.functional.mixer.function import Inputs, Options, mixer
+from engram.functional.mixer import Inputs, Options, mixer
 from engram.kernels.backends import cache, devices
 from engram.kernels.contract import compute_dtype
 from engram.kernels.declaration import Sizes

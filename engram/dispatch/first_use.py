@@ -25,11 +25,18 @@ _CASES: dict[str, dict[str, Any]] = {
 def verify(spec: Spec, kernel: Kernel, device: torch.device) -> None:
     """Raise `KernelUnavailableError` unless `kernel` agrees with the reference."""
     declaration = declaration_of(spec)
-    reference = declaration.reference_kernel(spec)
+
+    def find_reference(stage: Spec, device: torch.device) -> Kernel:
+        return declaration_of(stage).reference_kernel(stage)
+
+    def find(stage: Spec, device: torch.device) -> Kernel:
+        """A sample may run other kernels before the one on trial."""
+        return kernel if stage == spec else find_reference(stage, device)
+
     for name, case in _CASES.items():
         with torch.no_grad():
-            actual = declaration.run_sample(spec, lambda *_: kernel, Samples(device, **case))
-            expected = declaration.run_sample(spec, lambda *_: reference, Samples(torch.device("cpu"), **case))
+            actual = declaration.run_sample(spec, Samples(device, find, **case))
+            expected = declaration.run_sample(spec, Samples(torch.device("cpu"), find_reference, **case))
         for got, want in zip(actual, expected, strict=True):
             if difference := _difference(got.cpu(), want):
                 raise KernelUnavailableError(

@@ -1,17 +1,20 @@
 """The one place that chooses how a call reaches its kernel."""
 
 import enum
-import importlib
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from engram import torch_private
 from engram.dispatch import settings
-from engram.torch_private import is_intercepted, is_transformed
+from engram.torch_private import is_intercepted, is_transformed, is_watched
 
 _PLAIN = {Tensor, torch.nn.Parameter, type(None)}
+
+# Ops with their DTensor rules, which are registered once someone has imported DTensor.
+sharding_rules: list[tuple[Any, Any]] = []
 
 
 class Route(enum.Enum):
@@ -39,9 +42,9 @@ def is_portable() -> bool:
 
 
 def choose(*tensors: Tensor | None) -> Route:
-    if is_transformed():
-        return Route.REFERENCE
-    if torch.compiler.is_compiling() or not _PLAIN.issuperset(map(type, tensors)) or is_intercepted():
+    if torch.compiler.is_dynamo_compiling() or is_watched() or not _PLAIN.issuperset(map(type, tensors)):
+        if is_transformed():
+            return Route.REFERENCE
         _register_sharding_rules()
         return Route.REFERENCE if is_portable() else Route.OP
     for tensor in tensors:
@@ -78,5 +81,8 @@ def is_dtensor(tensor: Tensor | None) -> bool:
 
 @torch_private.constant_when_compiling
 def _register_sharding_rules() -> None:
-    if "torch.distributed.tensor" in sys.modules:
-        importlib.import_module("engram.functional.gate.sharding")
+    while sharding_rules and "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor.experimental import register_sharding
+
+        op, rule = sharding_rules.pop()
+        register_sharding(op)(rule)

@@ -6,7 +6,7 @@ import torch
 
 from engram.dispatch import first_use, settings
 from engram.kernels.backends import devices
-from engram.kernels.backends.interface import Backend, FindKernel, Kernel, KernelUnavailableError
+from engram.kernels.backends.interface import Backend, Kernel, KernelUnavailableError
 from engram.kernels.contract import Spec
 from engram.kernels.registry import declaration_of
 
@@ -18,8 +18,9 @@ _warned: set[str] = set()  # the causes
 def find(spec: Spec, device: torch.device) -> Kernel:
     mode = settings.backend()
     device_type = devices.type_of(device)
-    if mode == "reference" or device_type == "meta":
-        return _reference(spec, device)
+    # The optimizers take fp64 on every device, though only the CPU has kernels for it.
+    if mode == "reference" or device_type == "meta" or (device_type != "cpu" and torch.float64 in vars(spec).values()):
+        return reference(spec, device)
     if callable(kernel := _loaded.get((devices.backends.get(device_type), spec, device))):
         return kernel
     try:
@@ -30,17 +31,18 @@ def find(spec: Spec, device: torch.device) -> Kernel:
         if str(error) not in _warned:
             _warned.add(str(error))
             warnings.warn(f"engram is using its slower PyTorch reference: {error}", RuntimeWarning, stacklevel=2)
-        return _reference(spec, device)
+        return reference(spec, device)
 
 
-def finder_for(tensor: torch.Tensor) -> FindKernel:
-    """For an op that takes fp64 on every device, though only the CPU has kernels for it."""
-    if tensor.dtype is torch.float64 and not tensor.is_cpu:
-        return lambda spec, device: declaration_of(spec).reference_kernel(spec)
-    return find
+def is_capturing(device: torch.device) -> bool:
+    """A back end also knows of a device that is not the current one."""
+    try:
+        return devices.is_capturing(device) or devices.backend_for(devices.type_of(device)).is_capturing(device)
+    except KernelUnavailableError:
+        return False
 
 
-def _reference(spec: Spec, device: torch.device) -> Kernel:
+def reference(spec: Spec, device: torch.device) -> Kernel:
     declaration = declaration_of(spec)
     declaration.check_reference(device)
     return declaration.reference_kernel(spec)
@@ -50,7 +52,7 @@ def _kernel(backend: Backend, spec: Spec, device: torch.device) -> Kernel:
     key = backend, spec, device
     kernel = _loaded.get(key)
     if kernel is None and backend.name not in declaration_of(spec).programs:
-        kernel = _loaded[key] = _reference(spec, device)
+        kernel = _loaded[key] = reference(spec, device)
     if kernel is None:
         if backend.is_capturing(device):
             raise KernelUnavailableError(

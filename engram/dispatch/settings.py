@@ -1,6 +1,7 @@
 """The user's settings: which back end runs, and on how many workers."""
 
 import os
+from collections.abc import Callable
 
 import torch
 
@@ -9,7 +10,6 @@ from engram.kernels.backends import devices
 from engram.kernels.backends.interface import KernelUnavailableError
 
 _BACKENDS = ("auto", "tilelang", "reference")
-_MAX_CORES = 65_535  # Ascend's largest grid
 
 # A module global, because torch.compile guards those and would miss an environment variable.
 _num_cores: int | None = None
@@ -30,35 +30,33 @@ def set_num_cores(n: int | None) -> None:
     """
     global _num_cores
     if n is not None:
-        check_num_cores("n", n)
+        validation.check_num_cores("n", n)
     _num_cores = n
 
 
-def check_num_cores(name: str, count: object) -> None:
-    validation.check_count(name, count, _MAX_CORES)
-
-
-def has_default_cores() -> bool:
-    return _num_cores is None
-
-
-def num_cores(device: torch.device) -> int:
-    return _default_cores(device) if _num_cores is None else _num_cores
+def num_cores(device: torch.device, fill_gpu: Callable[..., int] | None = None, *tensors: torch.Tensor) -> int:
+    """The user's count, or else one for each core. On CUDA that is `fill_gpu(sms, *tensors)`, if it is given."""
+    if _num_cores is not None:
+        return _num_cores
+    cores, are_sms = _count_cores(device)
+    return fill_gpu(cores, *tensors) if are_sms and fill_gpu is not None else cores
 
 
 @torch_private.constant_when_compiling
-def _default_cores(device: torch.device) -> int:
+def _count_cores(device: torch.device) -> tuple[int, bool]:
     try:
-        return devices.backend_for(devices.type_of(device)).count_cores(device)
+        backend = devices.backend_for(devices.type_of(device))
+        return backend.count_cores(device), backend.name == "cuda"
     except KernelUnavailableError:
-        return 1
+        return 1, False
 
 
 def _read_environment() -> None:
     if text := os.environ.get("ENGRAM_NUM_CORES", "").strip():
         if not text.isdecimal():
-            raise ValueError(f"ENGRAM_NUM_CORES must be a whole number from 1 to {_MAX_CORES}, but got {text!r}")
-        check_num_cores("ENGRAM_NUM_CORES", int(text))
+            most = validation.MAX_CORES
+            raise ValueError(f"ENGRAM_NUM_CORES must be a whole number from 1 to {most}, but got {text!r}")
+        validation.check_num_cores("ENGRAM_NUM_CORES", int(text))
         set_num_cores(int(text))
 
 

@@ -5,18 +5,15 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 
 from engram import validation
 from engram.distributed.halo import Halo
-from engram.functional.mixer.function import Inputs, mixer
-from engram.modules import mixing
-from engram.modules.conv import Gated
+from engram.modules import pipeline
 from engram.modules.layer import Engram
 from engram.modules.outputs import reshaped
 from engram.modules.state import EngramState
-from engram.modules.table import NOT_STORED, Table, call_table
+from engram.modules.table import NOT_STORED
 
 
 def context_parallel(
@@ -60,14 +57,12 @@ class SplitContext:
         self._check(layer, ids, mask, seq_idx, state)
         layer._check_hidden_states(hidden, ids)
         validation.check_flags(return_gate=return_gate)
-        x, *tokens = map(self._in_chunks, (hidden, ids, mask, seq_idx))
-        table, projection = layer.table, layer.projection
-        stored = table.stored(ids.device) if isinstance(table, Table) else NOT_STORED
-        halo, start = self._exchange_ids(layer, *tokens)
-        rows, memory, _, segment = layer.hasher.look_up(tokens[0], tokens[1], tokens[2], start, stored)
-        memory = call_table(table, rows, tokens[1]) if memory is None else memory
-        kv = projection(memory.to(projection.weight.dtype))
-        out, g = _mix(layer, x, kv, None if mask is None else tokens[1].bool(), segment, halo)
+        x, chunks, mask, seq_idx = map(self._in_chunks, (hidden, ids, mask, seq_idx))
+        stored = pipeline.stored_in(layer.table, ids.device)
+        halo, start = self._exchange_ids(layer, chunks, mask, seq_idx)
+        found = pipeline.look_up(layer.hasher, stored, chunks, mask, seq_idx, start)
+        kv = pipeline.project(layer.table, layer.projection, found, mask)
+        out, g, _, _ = pipeline.mix(layer, layer.gate, layer.conv, x, kv, mask, found[3], return_gate, halo=halo)
         out = reshaped(out, hidden.shape)
         return (out, g.reshape(*ids.shape, layer.config.hc_mult)) if return_gate else out
 
@@ -76,7 +71,8 @@ class SplitContext:
         self._check(layer, ids, mask, seq_idx, state)
         chunks, mask, seq_idx = map(self._in_chunks, (ids, mask, seq_idx))
         _, start = self._exchange_ids(layer, chunks, mask, seq_idx)
-        return layer.hasher.look_up(chunks, mask, seq_idx, start, NOT_STORED).rows.view(*ids.shape, layer.config.heads)
+        rows = pipeline.look_up(layer.hasher, NOT_STORED, chunks, mask, seq_idx, start)[0]
+        return rows.view(*ids.shape, layer.config.heads)
 
     def _check(self, layer: Engram, ids: Tensor, mask: Any, seq_idx: Any, state: Any) -> None:
         if state is not None:
@@ -104,40 +100,3 @@ class SplitContext:
         start = EngramState(halo.tokens[:, -context:].contiguous(), None)
         start.seq_idx = halo.seq_idx
         return halo, start
-
-
-def _mix(
-    layer: Engram, x: Tensor, kv: Tensor, mask: Tensor | None, segment: Tensor | None, halo: Halo
-) -> tuple[Tensor, Tensor]:
-    """The output and the gate."""
-    gate, conv, config, history = layer.gate, layer.conv, layer.config, None
-    if conv is not None and mixing.can_fuse(gate, conv, None):
-        if conv.reach:
-            # The ends are scored first, on their own. Otherwise each rank would wait for the one before it to finish.
-            (x, x_end), (kv, kv_end) = _WithEnd.apply(x, conv.reach), _WithEnd.apply(kv, conv.reach)
-            weights, options = mixing.weights_and_options(gate, conv, x_end, kv_end, layer.residual)
-            mask_end = None if mask is None else mask[:, -conv.reach :].contiguous()
-            _, _, scale = mixer(Inputs._make((x_end, kv_end, None, *weights, None, None, mask_end, None)), options)
-            history = halo.history(Gated(kv_end[..., -config.hidden_size :], scale))
-        return mixing.mix(gate, conv, x, kv, mask, segment, history, layer.residual)[:2]
-    x = x.reshape(*x.shape[:2], config.hc_mult, config.hidden_size)
-    out, g = gate(x, kv, mask, return_gate=True)
-    if conv is not None:
-        history = halo.history(conv.in_factors(out[:, -conv.reach :])) if conv.reach else None
-        out, _ = mixing.mix_apart(conv, out, x if layer.residual else None, segment, history)
-    return out, g
-
-
-class _WithEnd(torch.autograd.Function):
-    """A tensor for the mixer alone, and its last tokens. A slice's backward pass would fill and add a whole tensor."""
-
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        ctx.count = count
-        return whole.view_as(whole), whole[:, -count:].clone(memory_format=torch.contiguous_format)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor, grad_end: Tensor) -> tuple[Tensor, None]:
-        grad[:, -ctx.count :] += grad_end  # the mixer has just made it, so nobody else holds it
-        return grad, None

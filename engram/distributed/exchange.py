@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engram.functional.row_sums import dense_sums
 from engram.kernels.contract import compute_dtype
-from engram.kernels.row_sums.reference import starts_run
+from engram.kernels.shared.reference import starts_run
 from engram.modules.ddp import gather, is_of_masked_tokens
 
 

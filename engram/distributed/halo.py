@@ -55,6 +55,9 @@ class Halo:
         value, scale = torch.where(self._live[..., None], both, 0).split([each.shape[2] for each in end], -1)
         return Gated(value.to(end.value.dtype).contiguous(), scale.contiguous())
 
+    def with_end(self, tensor: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return _WithEnd.apply(tensor, count)
+
     def _gather(self, end: Tensor) -> Tensor:
         """From `[B · chunks, up to size, W]` to `[B, slots, W]`, with `size` slots for each chunk, by rank."""
         end = F.pad(end, (0, 0, self._size - end.shape[1], 0))
@@ -94,3 +97,18 @@ class _AllGather(torch.autograd.Function):
         from_each = grad.new_empty(grad.shape)
         dist.all_to_all_single(from_each, grad.contiguous(), group=ctx.group)
         return from_each.sum(0), None
+
+
+class _WithEnd(torch.autograd.Function):
+    """A tensor for the mixer alone, and its last tokens. A slice's backward pass would fill and add a whole tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        ctx.count = count
+        return whole.view_as(whole), whole[:, -count:].clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, grad_end: Tensor) -> tuple[Tensor, None]:
+        grad[:, -ctx.count :] += grad_end  # the mixer has just made it, so nobody else holds it
+        return grad, None

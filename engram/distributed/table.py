@@ -15,7 +15,7 @@ from engram import torch_private
 from engram.distributed.exchange import Fetch, Request, Shard, abandon_fetch, return_gradients, start_fetch, with_nan
 from engram.distributed.fsdp import check_reduction
 from engram.distributed.rows import as_sharded, copy_from_first_replica, local_rows, replica_group, shard_group
-from engram.functional.lookup import on_huge_pages
+from engram.functional.embedding import on_huge_pages
 from engram.functional.row_sums import dense_sums, sparse_gradient, sum_by_row
 from engram.modules.table import INIT_STD, MOST_PREFETCHES, Table
 

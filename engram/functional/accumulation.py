@@ -12,11 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from engram import torch_private
 from engram.dispatch import routing
-from engram.dispatch.selection import finder_for
+from engram.dispatch.op import at_once
 from engram.functional.row_sums import mark_summed, sparse_gradient, summed_parts
 from engram.kernels import memory
-from engram.kernels.row_sums.launch import add_rows
-from engram.kernels.row_sums.reference import starts_run
+from engram.kernels.row_sums.plan import add_rows
+from engram.kernels.shared.reference import starts_run
 
 # By `.grad` tensor, so that `zero_grad` frees them.
 _totals = WeakIdKeyDictionary()
@@ -97,7 +97,7 @@ class _Totals:
         self._add_to(slots, sums, filled)
 
     def _add_to(self, slots: Tensor, sums: Tensor, filled: int) -> None:
-        add_rows(finder_for(sums), sums, slots, self._values, self._unrounded, filled)
+        add_rows(at_once(sums.device), sums, slots, self._values, self._unrounded, filled)
 
     def _find(self, rows: Tensor) -> Tensor:
         """Each row's slot, or -1."""

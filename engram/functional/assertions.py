@@ -5,9 +5,12 @@ from torch import Tensor
 
 from engram import torch_private
 from engram.dispatch import routing
+from engram.kernels.backends import devices
 
-# torch_npu has no `_assert_async`. It would run the CPU's, after a blocking copy.
-DEVICE_TYPES_WITHOUT_ASSERT = {"npu"}
+
+def kernel_asserts(tensor: Tensor) -> bool:
+    """Whether a kernel must check the values itself. On the CPU the host does, and on an NPU another op."""
+    return not tensor.is_cpu and devices.traits(tensor.device).has_assert
 
 
 def assert_on_device(condition: Tensor, problem: str) -> None:
@@ -15,7 +18,7 @@ def assert_on_device(condition: Tensor, problem: str) -> None:
 
     The `RuntimeError` quotes `problem`, except on an NPU, where it comes from `MaskedScatter`.
     """
-    if condition.device.type in DEVICE_TYPES_WITHOUT_ASSERT and not routing.is_portable():
+    if not devices.traits(condition.device).has_assert and not routing.is_portable():
         torch.ops.engram.assert_by_scatter.default(condition.all())
     else:
         torch_private.assert_async(condition.all(), problem)

@@ -1,72 +1,81 @@
-"""Reading table rows, so that each row's gradient is summed in at least fp32 and rounded once."""
+"""From token ids to table rows and their values in one launch, and the values of quantised rows."""
 
+import ctypes
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from engram import torch_private
 from engram.dispatch import routing
+from engram.dispatch.op import Op, at_once
 from engram.dispatch.routing import Route
-from engram.functional.row_sums import counts_without_waiting, padded_unique, table_gradient
-from engram.kernels import memory
+from engram.functional.assertions import assert_on_device, kernel_asserts
+from engram.functional.checked_tokens import check_multipliers, checked_tokens
+from engram.functional.embedding import ReadFrom, gradient_of_saved_rows, save_rows
+from engram.kernels.lookup import contract, plan
+from engram.kernels.lookup.formats import Encoded, format_of
+from engram.kernels.lookup.plan import Found, Inputs, Options
+from engram.kernels.plan import Plan
+
+_MASK, _TABLE = Inputs._fields.index("mask"), Inputs._fields.index("table")
 
 
-def on_huge_pages(table: Tensor) -> Tensor:
-    """Call before a table's first write. On small pages, each scattered row also misses the CPU's address cache."""
-    return memory.advise_huge_pages(table) if routing.choose(table) is Route.EAGER else table
+def look_up(route: Route, inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Any, ...]:
+    """From `Inputs` and `Options` to `Found`, as plain tuples. On the routes `EAGER` and `OP`."""
+    rows, values, joined, segment = op(inputs, options, route=route)
+    if route is Route.EAGER and routing.needs_grad(inputs[_TABLE]):
+        values = torch_private.apply_function(ReadFrom, inputs[_TABLE], (rows, values, inputs[_MASK]), options[-1])
+    return rows, values, joined, segment
 
 
-class ReadFrom(torch.autograd.Function):
-    """Ties values that have been read to their table."""
-
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, read: tuple[Tensor, Tensor, Tensor | None], sparse: bool) -> Tensor:
-        """`read` is the rows, their values and any token mask. As arguments, each would cost autograd time."""
-        save_rows(ctx, table, read[0], read[2], sparse)
-        return read[1]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return gradient_of_saved_rows(ctx, grad), None, None
+def decode_rows(stored: Encoded, dtype: torch.dtype) -> Tensor:
+    """`[rows, width]`, in `dtype` or in one that loses nothing to it."""
+    kind = format_of(*stored)
+    assert kind is not None
+    if routing.choose(*stored) is Route.EAGER:
+        return plan.decode(at_once(stored.codes.device), stored, dtype)
+    return kind.decode(stored).to(kind.decoded_dtype(dtype))
 
 
-def save_rows(ctx: Any, table: Tensor, rows: Tensor, mask: Tensor | None, sparse: bool) -> None:
-    ctx.save_for_backward(rows, mask if sparse else None)
-    ctx.table_shape, ctx.sparse = table.shape, sparse
+def _plan(p: Plan, t: Inputs, o: Options) -> Found:
+    found, sound = plan.look_up(p, t, o, kernel_asserts(t.ids))
+    if sound is not None and t.ids.is_cpu:
+        table_rows = None if t.table is None else t.table.shape[0]
+        p.call(_check_sound, sound, t.ids, t.mask, t.multipliers, t.primes, t.offsets, table_rows, o.vocab_size)
+    elif sound is not None:
+        p.call(assert_on_device, sound, contract.PROBLEM)
+    return found
 
 
-def gradient_of_saved_rows(ctx: Any, grad: Tensor) -> Tensor:
-    (rows, mask), (table_rows, width) = ctx.saved_tensors, ctx.table_shape
-    if mask is not None:
-        rows, grad = (rows[:0], grad[:0]) if is_all_masked(mask) else (hide_masked(rows, mask), grad)
-    return table_gradient(rows, grad, table_rows, width, ctx.sparse)
+def _check_sound(sound: Tensor, *causes: Any) -> None:
+    if False not in ctypes.string_at(sound.data_ptr(), sound.nbytes):  # far cheaper than `sound.all()`
+        return
+    ids, mask, multipliers, primes, offsets, table_rows, vocab_size = causes
+    checked_tokens(ids, mask, vocab_size)
+    check_multipliers(multipliers)
+    within = "" if table_rows is None else f"the {table_rows} "
+    raise ValueError(
+        f"hasher.primes and hasher.offsets must give each head some of {within}rows of the table, but got "
+        f"{primes.tolist()} and {offsets.tolist()}"
+    )
 
 
-def hide_masked(rows: Tensor, mask: Tensor) -> Tensor:
-    """`rows` `[B, S, heads]`, in which the masked tokens name a row that an unmasked one reads, or else row 0.
-
-    A masked token's gradient is zero, but an optimizer moves each row that a sparse gradient names. Leaving those
-    tokens out would wait for the device.
-    """
-    live = mask.bool().unsqueeze(-1)
-    return torch.where(live, rows, (rows * live).max()) if rows.numel() else rows
+def _set_up_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    save_rows(ctx, inputs[_TABLE], output[0], inputs[_MASK], inputs[-1])
 
 
-def is_all_masked(mask: Tensor) -> bool:
-    """False where asking would wait for the device, or break a graph."""
-    return routing.choose(mask) is Route.EAGER and counts_without_waiting(mask) and not mask.any()
+def _backward(ctx: Any, _: None, grad: Tensor, *others: None) -> tuple[Tensor | None, ...]:
+    return *[None] * _TABLE, gradient_of_saved_rows(ctx, grad), *[None] * (len(ctx.needs_input_grad) - _TABLE - 1)
 
 
-def lookup(weight: Tensor, rows: Tensor, sparse: bool) -> Tensor:
-    """`weight[rows]`, with a dense or a sparse gradient."""
-    # An exported graph may be trained, whatever the grad mode was at export.
-    learns = weight.requires_grad and (torch.is_grad_enabled() or torch_private.is_exporting())
-    if learns and routing.choose(weight, rows) is Route.EAGER:
-        return ReadFrom.apply(weight, (rows, F.embedding(rows, weight.detach()), None), sparse)
-    if learns and weight.dtype.itemsize < 4:
-        # Backward sums in the outer lookup, in fp32. To those sums the inner one only adds zeros.
-        distinct, position = padded_unique(rows)
-        return F.embedding(position, F.embedding(distinct, weight, sparse=sparse).float()).to(weight.dtype)
-    return F.embedding(rows, weight, sparse=sparse)
+op = Op(
+    "lookup(Tensor input_ids, Tensor? token_mask, Tensor? seq_idx, Tensor? history, Tensor? previous, "
+    "Tensor multipliers, Tensor primes, Tensor offsets, Tensor? token_map, Tensor? table, Tensor? scales, "
+    "Tensor? factor, SymInt vocab_size, SymInt pad_id, bool cut_at_pad, ScalarType dtype, bool sparse) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    _plan,
+    plan.check,
+    optional=True,
+)
+op.custom.register_autograd(_backward, setup_context=_set_up_op)

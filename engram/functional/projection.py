@@ -17,7 +17,7 @@ from engram.dispatch.routing import Route
 from engram.kernels import memory
 
 # With fewer, reading the weight is the whole cost.
-_FEWEST_TOKENS = 8
+FEWEST_TOKENS = 8
 # Of the weight, widened at a time: the copies stay small, and the allocator reuses them.
 _ROWS_PER_BLOCK = 1024
 
@@ -32,7 +32,7 @@ _has_fast_products = functools.cache(torch_private.has_fast_cpu_products)
 
 def project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear(rows, weight, bias)`, autocast included."""
-    if not rows.is_cpu or type(weight) not in (Tensor, nn.Parameter) or torch_private.is_exporting():
+    if not rows.is_cpu or type(weight) not in (Tensor, nn.Parameter):
         return F.linear(rows, weight, bias)
     autocast = torch.is_autocast_enabled("cpu") and weight.dtype is not torch.float64
     dtype = torch.get_autocast_dtype("cpu") if autocast else weight.dtype
@@ -40,7 +40,7 @@ def project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not slow and (torch.compiler.is_compiling() or not _has_large_result(rows.numel(), width, depth, dtype)):
         return F.linear(rows, weight, bias)
     eager = routing.choose(rows, weight, bias) is Route.EAGER
-    if not (eager or slow) or rows.numel() < _FEWEST_TOKENS * depth:
+    if not (eager or slow) or torch_private.is_exporting() or rows.numel() < FEWEST_TOKENS * depth:
         return F.linear(rows, weight, bias)
 
     rows, weight, bias = rows.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
@@ -99,7 +99,9 @@ def _gradients(grad: Tensor, weight: Tensor, rows: Tensor | None, need_rows: boo
 
 def _widened_gradients(grad: Tensor, weight: Tensor, rows: Tensor | None, need_rows: bool) -> tuple[Tensor | None, ...]:
     grad_rows = memory.empty(grad, (len(grad), weight.shape[1]), torch.float32).zero_() if need_rows else None
-    grad_weight, rows = (None, None) if rows is None else (memory.empty_like(weight), rows.float())
+    grad_weight, rows = (
+        (None, None) if rows is None else (memory.empty(weight, weight.shape, weight.dtype), rows.float())
+    )
     for block in _blocks(weight):
         wide = grad[:, block].float()
         if grad_rows is not None:

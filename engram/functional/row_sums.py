@@ -4,24 +4,19 @@ Rows and values are *summed* when they have the format that `engram.optim.gradie
 """
 
 import weakref
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from engram import torch_private, validation
+from engram import torch_private
 from engram.dispatch import routing
-from engram.dispatch.preloading import preload
+from engram.dispatch.op import Op, at_once
 from engram.dispatch.routing import Route
-from engram.dispatch.selection import finder_for
-from engram.kernels import memory, plans
+from engram.kernels.backends import devices
 from engram.kernels.contract import compute_dtype
-from engram.kernels.row_sums import launch
-from engram.kernels.row_sums.contract import RowSumsSpec
-
-# Reading a value from any other device waits for all the work that it has been given.
-DEVICE_TYPES_WITHOUT_QUEUE = {"cpu"}
+from engram.kernels.plan import Plan
+from engram.kernels.row_sums import plan
 
 # By the rows' storage: autograd rebuilds a sparse gradient round the same memory, and drops its flags.
 _summed = WeakIdKeyDictionary()
@@ -39,10 +34,10 @@ def table_gradient(rows: Tensor, grad: Tensor, table_rows: int, width: int, spar
         return torch.ops.aten.embedding_backward(sums.to(grad.dtype), distinct, table_rows, -1, False, sparse)
     rows, grad = rows.flatten().long(), grad.reshape(-1, width)
     if not sparse:
-        return (dense_sums if route is Route.EAGER else dense_sums_op)(rows, grad, table_rows, grad.dtype)
+        return _dense_sums((rows, grad), (table_rows, grad.dtype), route=route)
     if route is Route.EAGER:
         return sparse_gradient(*sum_by_row(rows, grad, grad.dtype), table_rows)
-    rows, sums = padded_sums_op(rows, grad, grad.dtype)
+    rows, sums = padded_sums((rows, grad), (grad.dtype,), route=route)
     # The one way to a sparse tensor that compilers can trace.
     return torch.ops.aten.embedding_backward(sums, rows, table_rows, -1, False, True)
 
@@ -53,46 +48,29 @@ def summed_parts(grad: Tensor) -> tuple[Tensor, Tensor]:
     rows, values = indices[0].contiguous(), values.resolve_neg().contiguous()
     if grad.is_coalesced() or is_marked_summed(rows, values):
         return rows, values
-    add_up = sum_by_row if routing.choose(rows, values) is Route.EAGER else padded_sums_op
-    return add_up(rows, values, compute_dtype(values.dtype))
+    if routing.choose(rows, values) is Route.EAGER:
+        return sum_by_row(rows, values, compute_dtype(values.dtype))
+    return padded_sums((rows, values), (compute_dtype(values.dtype),))
 
 
 def sum_by_row(rows: Tensor, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """`rows` `[N]` and `values` `[N, width]`, summed and sorted. Padded, unless a count costs no wait."""
     if not counts_without_waiting(rows):
-        return padded_sums(rows, values, dtype)
+        return padded_sums.run((rows, values), (dtype,))
     sorted_rows, order = rows.sort(stable=True)
     distinct, slots = sorted_rows.unique_consecutive(return_inverse=True)
-    sums = memory.empty(values, (len(distinct), values.shape[1]), dtype)
-    launch.sum_runs(finder_for(values), values, sorted_rows, order, slots, sums)
+    p = at_once(values.device)
+    plan.sum_runs(p, values, sorted_rows, order, slots, sums := p.empty((len(distinct), values.shape[1]), dtype))
     return mark_summed(distinct, sums)
 
 
 def counts_without_waiting(tensor: Tensor) -> bool:
-    return tensor.device.type in DEVICE_TYPES_WITHOUT_QUEUE
-
-
-def padded_sums(rows: Tensor, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    _check(rows, values, dtype)
-    sorted_rows, order = rows.contiguous().sort(stable=True)
-    sums = memory.empty(values, values.shape, dtype)
-    launch.sum_runs(finder_for(values), values, sorted_rows, order, None, sums)
-    return mark_summed(sorted_rows, sums)
+    return not devices.traits(tensor.device).has_queue
 
 
 def dense_sums(rows: Tensor, values: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     """`[size, width]`: each row's sum, and zeros in the rows that have none."""
-    sums = _plan_dense((rows, values), size, dtype)().zero_()
-    sorted_rows, order = rows.contiguous().sort(stable=True)
-    launch.sum_runs(finder_for(values), values, sorted_rows, order, sorted_rows, sums)
-    return sums
-
-
-@plans.cached
-def _plan_dense(tensors: plans.Tensors, size: int, dtype: torch.dtype) -> Callable[[], Tensor]:
-    rows, values = tensors
-    _check(rows, values, dtype)
-    return memory.allocator((size, values.shape[1]), dtype, values.device)
+    return _dense_sums((rows, values), (size, dtype))
 
 
 def sparse_gradient(rows: Tensor, sums: Tensor, table_rows: int) -> Tensor:
@@ -129,27 +107,15 @@ def padded_unique(rows: Tensor) -> tuple[Tensor, Tensor]:
     return sorted_rows.scatter(0, rank, sorted_rows), rank.scatter(0, order, rank).view(rows.shape)
 
 
-def _check(rows: Tensor, values: Tensor, dtype: torch.dtype) -> None:
-    if values.ndim != 2:
-        raise ValueError(f"values must have shape [entries, width], but got {list(values.shape)}")
-    validation.check_float_dtype("values", values.dtype)
-    validation.check_float_dtype("dtype", dtype)
-    validation.check_exactly("rows", rows, values.device, torch.int64, values.shape[:1])
+def _plan_padded(p: Plan, rows: Tensor, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    summed = plan.padded_sums(p, rows, values, dtype)
+    p.call(mark_summed, *summed)
+    return summed
 
 
-padded_sums_op = torch.library.custom_op("engram::padded_row_sums", padded_sums, mutates_args=())
-dense_sums_op = torch.library.custom_op("engram::dense_row_sums", dense_sums, mutates_args=())
-
-
-@padded_sums_op.register_fake
-def _(rows: Tensor, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    _check(rows, values, dtype)
-    preload(RowSumsSpec(values.dtype, dtype), values.device)
-    return rows.new_empty(rows.shape), values.new_empty(values.shape, dtype=dtype)
-
-
-@dense_sums_op.register_fake
-def _(rows: Tensor, values: Tensor, size: int, dtype: torch.dtype) -> Tensor:
-    _check(rows, values, dtype)
-    preload(RowSumsSpec(values.dtype, dtype), values.device)
-    return values.new_empty((size, values.shape[1]), dtype=dtype)
+padded_sums = Op(
+    "padded_row_sums(Tensor rows, Tensor values, ScalarType dtype) -> (Tensor, Tensor)", _plan_padded, plan.check
+)
+_dense_sums = Op(
+    "dense_row_sums(Tensor rows, Tensor values, SymInt size, ScalarType dtype) -> Tensor", plan.dense_sums, plan.check
+)

@@ -5,63 +5,85 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engram import validation
+from engram import torch_private, validation
 from engram.dispatch import routing
-from engram.dispatch.preloading import preload
+from engram.dispatch.op import Op
 from engram.dispatch.routing import Route
-from engram.dispatch.selection import find
-from engram.functional import main_grad
-from engram.kernels import plans
 from engram.kernels.contract import compute_dtype
-from engram.kernels.weights import reference
-from engram.kernels.weights.contract import FusedWeightSpec, GradWeightReduceSpec
-from engram.kernels.weights.launch import FusePlan, ReducePlan, kernel_dtype
+from engram.kernels.shared.reference import fused_weight
+from engram.kernels.weights import plan, reference
 
 
-def fused_weight(route: Route, hidden: Tensor, embed: Tensor, zero_centered: bool, real: torch.dtype) -> Tensor:
-    if route is Route.REFERENCE:
-        return reference.fused_weight(hidden, embed, zero_centered, real)
-    if route is Route.OP:
-        return fused_weight_op(hidden, embed, zero_centered, real)
-    if routing.needs_grad(hidden, embed):
-        return FusedWeightFunction.apply(hidden, embed, zero_centered, real)
-    return _plan_fuse((hidden, embed), zero_centered, real).run(find, hidden, embed)
+def engram_fused_weight(weight_hidden: Tensor, weight_embed: Tensor, *, zero_centered: bool = False) -> Tensor:
+    """The product of the two `[H, D]` weights, in fp32 (fp64 for fp64 weights). Differentiable."""
+    validation.check_tensor("weight_embed", weight_embed)
+    validation.check_weights(weight_hidden, weight_embed)
+    validation.check_flags(zero_centered=zero_centered)
+    real = compute_dtype(weight_hidden.dtype, weight_embed.dtype)
+    return fuse((weight_hidden, weight_embed), (zero_centered, real))
+
+
+def engram_grad_w_reduce(
+    grad_w_partial: Tensor,
+    weight_hidden: Tensor,
+    weight_embed: Tensor,
+    grad_weight_hidden: Tensor,
+    grad_weight_embed: Tensor,
+    *,
+    zero_centered: bool = False,
+) -> None:
+    """The reduce step: add both weights' gradients to the two fp32 `[H, D]` tensors, in place. Not differentiable."""
+    validation.check_flags(zero_centered=zero_centered)
+    validation.check_tensor("weight_embed", weight_embed)
+    tensors = grad_w_partial, weight_hidden, weight_embed, grad_weight_hidden, grad_weight_embed
+    plan.check_reduce(*tensors, zero_centered)
+    refuse_gradients("engram_grad_w_reduce", *tensors)
+    accumulate(tensors, (zero_centered,))
+
+
+def refuse_gradients(name: str, *tensors: Tensor | None) -> None:
+    if routing.needs_grad(*tensors):
+        raise ValueError(
+            f"{name} is not differentiable, but an input requires grad. Call it under torch.no_grad(), "
+            "or use engram_gate, which has second derivatives."
+        )
 
 
 def weight_gradients(
-    route: Route, partial: Tensor, hidden: Tensor, embed: Tensor, zero_centered: bool, main_grad_owners: tuple[Any, Any]
+    route: Route, partial: Tensor, hidden: Tensor, embed: Tensor, zero_centered: bool, owners: Any
 ) -> tuple[Tensor, ...]:
     """The reduce step of a backward pass."""
-    if route is Route.REFERENCE:
-        return reference.weight_gradients(partial.sum(0), hidden, embed, zero_centered)
-    if route is Route.OP:
-        grads = grad_w_op(partial, hidden, embed, zero_centered)
-    else:
-        grads = _plan_reduce((partial, hidden, embed), zero_centered).run(find, partial, hidden, embed)
-    return tuple(map(main_grad.deliver, main_grad_owners, grads))
+    grads = reduce((partial, hidden, embed), (zero_centered,), route=route)
+    return grads if owners is None or route is Route.REFERENCE else tuple(map(deliver, owners, grads))
 
 
-def accumulate(
-    partial: Tensor, hidden: Tensor, embed: Tensor, grad_hidden: Tensor, grad_embed: Tensor, zero_centered: bool
-) -> None:
-    """The reduce step, added to gradients that exist."""
-    check_partials(partial, hidden, embed, grad_hidden, grad_embed)
-    plan = _plan_reduce((partial, hidden, embed), zero_centered)
-    if grad_hidden.is_contiguous() and grad_embed.is_contiguous() and grad_hidden.data_ptr() != grad_embed.data_ptr():
-        plan.run(find, partial, hidden, embed, into=(grad_hidden, grad_embed))
-        torch.autograd.graph.increment_version((grad_hidden, grad_embed))
-    else:
-        terms = plan.run(find, partial, hidden, embed)
-        grad_hidden += terms[0]
-        grad_embed += terms[1]
+def main_grad_owners(hidden: Tensor, embed: Tensor | None) -> Any:
+    """Megatron's convention: a weight may carry a `main_grad` that takes its gradient without rounding.
+
+    This gives `None` if neither weight follows it. Ask in the forward pass: a saved tensor may lose its attributes.
+    """
+    mark = "grad_added_to_main_grad"
+    owners = hidden if hasattr(hidden, mark) else None, embed if hasattr(embed, mark) else None
+    return None if owners[0] is None and owners[1] is None else owners
+
+
+def deliver(weight: Any, grad: Tensor) -> Tensor:
+    """Return what autograd should get for one of the `main_grad_owners`."""
+    if getattr(weight, "main_grad", None) is None or torch.compiler.is_compiling():
+        return grad
+    if not (weight.is_leaf and weight.requires_grad and torch_private.will_accumulate(weight)):
+        return grad
+    weight.main_grad.add_(grad)
+    weight.grad_added_to_main_grad = True
+    weight.zero_out_wgrad = True  # or the hook would now drop what reaches `.grad` by other paths, such as a penalty
+    return torch.zeros_like(weight)  # Megatron's hook insists on a `.grad`
 
 
 class FusedWeightFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, embed: Tensor, zero_centered: bool, real: torch.dtype) -> Tensor:
-        fused = _plan_fuse((hidden, embed), zero_centered, real).run(find, hidden, embed)
-        _save(ctx, (hidden, embed, zero_centered, real), fused)
-        return fused
+    def forward(ctx: Any, hidden: Tensor, embed: Tensor, options: tuple[bool, torch.dtype]) -> Tensor:
+        _save(ctx, (hidden, embed, *options), None)
+        return fuse.run((hidden, embed), options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -71,84 +93,42 @@ class FusedWeightFunction(torch.autograd.Function):
         return *grads, None, None
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     hidden, embed, ctx.zero_centered, _ = inputs
     ctx.save_for_backward(hidden, embed)
-    ctx.main_grad_owners = main_grad.owner(hidden), main_grad.owner(embed)
+    ctx.main_grad_owners = main_grad_owners(hidden, embed)
 
 
-def _check_fuse(hidden: Tensor, embed: Tensor, real: torch.dtype) -> None:
-    validation.check_weights(hidden, embed)
-    if real is not compute_dtype(real):
-        raise TypeError(f"dtype must be float32 or float64, but got {real}")
-
-
-def check_partials(partial: Tensor, hidden: Tensor, embed: Tensor, *grads: Tensor) -> None:
-    validation.check_weights(hidden, embed)
-    validation.check_tensor("grad_w_partial", partial)
-    real = compute_dtype(partial.dtype)
-    count = partial.shape[0] if partial.dim() == 3 and partial.shape[0] > 0 else 1
-    validation.check_exactly("grad_w_partial", partial, hidden.device, real, (count, *hidden.shape))
-    for name, grad in zip(("grad_weight_hidden", "grad_weight_embed"), grads, strict=False):
-        validation.check_exactly(name, grad, hidden.device, real, hidden.shape)
-        validation.check_writable(name, grad)
-
-
-@plans.cached
-def _plan_fuse(inputs: plans.Tensors, zero_centered: bool, real: torch.dtype) -> FusePlan:
-    hidden, embed = inputs
-    _check_fuse(hidden, embed, real)
-    return FusePlan(hidden, embed, zero_centered, real)
-
-
-@plans.cached
-def _plan_reduce(inputs: plans.Tensors, zero_centered: bool) -> ReducePlan:
-    partial, hidden, embed = inputs
-    check_partials(partial, hidden, embed)
-    return ReducePlan(partial, hidden, embed, zero_centered)
-
-
-@torch.library.custom_op("engram::fused_weight", mutates_args=())
-def fused_weight_op(weight_hidden: Tensor, weight_embed: Tensor, zero_centered: bool, dtype: torch.dtype) -> Tensor:
-    return _plan_fuse((weight_hidden, weight_embed), zero_centered, dtype).run(find, weight_hidden, weight_embed)
-
-
-@fused_weight_op.register_fake
-def _(weight_hidden: Tensor, weight_embed: Tensor, zero_centered: bool, dtype: torch.dtype) -> Tensor:
-    _check_fuse(weight_hidden, weight_embed, dtype)
-    preload(FusedWeightSpec(kernel_dtype(weight_hidden, weight_embed, dtype)), weight_hidden.device)
-    return weight_hidden.new_empty(weight_hidden.shape, dtype=dtype)
-
-
-fused_weight_op.register_autograd(FusedWeightFunction.backward, setup_context=_save)
-
-
-@torch.library.custom_op("engram::grad_w", mutates_args=())
-def grad_w_op(
-    partial: Tensor, weight_hidden: Tensor, weight_embed: Tensor, zero_centered: bool
-) -> tuple[Tensor, Tensor]:
-    inputs = partial, weight_hidden, weight_embed
-    return _plan_reduce(inputs, zero_centered).run(find, *inputs)
-
-
-@grad_w_op.register_fake
-def _(partial: Tensor, weight_hidden: Tensor, weight_embed: Tensor, zero_centered: bool) -> tuple[Tensor, Tensor]:
-    _prepare_reduce(partial, weight_hidden, weight_embed)
-    return partial.new_empty(weight_hidden.shape), partial.new_empty(weight_hidden.shape)
-
-
-grad_w_reduce_op = torch.library.custom_op(
-    "engram::grad_w_reduce", accumulate, mutates_args=("grad_hidden", "grad_embed")
+fuse = Op(
+    "fused_weight(Tensor weight_hidden, Tensor weight_embed, bool zero_centered, ScalarType dtype) -> Tensor",
+    plan.fuse,
+    plan.check_fuse,
+    fused_weight,
+)
+fuse.function = FusedWeightFunction
+fuse.custom.register_autograd(FusedWeightFunction.backward, setup_context=_save)
+reduce = Op(
+    "grad_w(Tensor partial, Tensor weight_hidden, Tensor weight_embed, bool zero_centered) -> (Tensor, Tensor)",
+    plan.reduce,
+    plan.check_reduce,
+    reference.reduce,
+)
+accumulate = Op(
+    "grad_w_reduce(Tensor partial, Tensor hidden, Tensor embed, Tensor(a3!) grad_hidden, Tensor(a4!) grad_embed, "
+    "bool zero_centered) -> ()",
+    plan.accumulate,
+    plan.check_reduce,
+    reference.accumulate,
+    keep=False,
 )
 
 
-@grad_w_reduce_op.register_fake
-def _(
-    partial: Tensor, hidden: Tensor, embed: Tensor, grad_hidden: Tensor, grad_embed: Tensor, zero_centered: bool
-) -> None:
-    _prepare_reduce(partial, hidden, embed, grad_hidden, grad_embed)
+@fuse.sharded
+def _(dtensor: Any, *_: Any) -> Any:
+    yield [dtensor.Replicate()], [dtensor.Replicate()] * 2
 
 
-def _prepare_reduce(partial: Tensor, hidden: Tensor, embed: Tensor, *grads: Tensor) -> None:
-    check_partials(partial, hidden, embed, *grads)
-    preload(GradWeightReduceSpec(kernel_dtype(hidden, embed, partial.dtype)), partial.device)
+@reduce.sharded
+def _(dtensor: Any, *_: Any) -> Any:
+    for each in dtensor.Replicate(), dtensor.Partial():  # it is linear in the partials, so the sum over ranks can wait
+        yield [each] * 2, [each, dtensor.Replicate(), dtensor.Replicate()]

@@ -9,9 +9,8 @@ from transformers.models.qwen4_moe.modeling_qwen4_moe import Qwen4MoeTextPLELaye
 
 from engram import torch_private, validation
 from engram.functional import engram_gate
-from engram.functional.gate.function import split_kv
-from engram.functional.gate.workers import count_workers
-from engram.functional.mixer.function import Inputs, Options, mixer
+from engram.functional.gate import count_workers, split_kv
+from engram.functional.mixer import Inputs, Options, mixer
 from engram.kernels.lookup.reference import number_segments
 from engram.modules.conv import Gated
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engram.kernels.backends.interface import FindKernel
-from engram.kernels.contract import Spec
+from engram.kernels.contract import Spec, compute_dtype
 from engram.kernels.samples import Samples
 
 
@@ -22,6 +21,16 @@ class Sizes(NamedTuple):
     kv_dtype: torch.dtype
     kernel_size: int  # 0: no convolution
     dilation: int
+
+    def weight_dtypes(self) -> list[torch.dtype]:
+        """Weights are kept in fp32, or in either activation's dtype."""
+        real = compute_dtype(self.dtype, self.kv_dtype)
+        return [real] if real is torch.float64 else list(dict.fromkeys((real, self.dtype, self.kv_dtype)))
+
+    def table_and_sum_dtypes(self) -> list[tuple[torch.dtype, torch.dtype]]:
+        """A table has an activation's dtype, or fp32 under autocast. Its sums have the same, or are unrounded."""
+        tables = compute_dtype(self.dtype, self.kv_dtype), self.dtype, self.kv_dtype
+        return list(dict.fromkeys((table, sums) for table in tables for sums in (table, compute_dtype(table))))
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,8 @@ class Program:
 
 @dataclass(frozen=True)
 class CpuProgram(Program):
+    """Traced as `entry(spec, a)`. `a` has the contract's tensors and scalars, `worker`, `workers` and `scratch`."""
+
     # Parameters that take a field of the spec at run time, so that one build serves all of that field's values.
     late: Mapping[str, str] = field(default_factory=dict)
     scratch_bytes: Callable[[Any], int] = lambda spec: 0  # for each thread
@@ -59,8 +70,8 @@ class Declaration:
     spec: type[Spec]  # the contract
     # Does the kernel's work in PyTorch, from the spec, the tensors and the scalars.
     reference: Callable[[Any, Any, Any], None]
-    # Launches the kernel that `find` gives on inputs that it draws, and returns what must agree with the reference.
-    run_sample: Callable[[Any, FindKernel, Samples], Iterable[Tensor]]
+    # Launches the kernel on inputs that it draws, and returns what must agree with the reference.
+    run_sample: Callable[[Any, Samples], Iterable[Tensor]]
     specs_for: Callable[[Sizes], Iterable[Spec]]  # all that a model of these sizes may ask for
     programs: Mapping[str, Program]  # by back end. One that is left out runs the reference.
     # Raises where PyTorch's own operations can't be trusted with the reference's work.

@@ -28,11 +28,6 @@ def advise_huge_pages(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def empty_like(tensor: Tensor) -> Tensor:
-    """Contiguous, whatever the strides of `tensor`."""
-    return advise_huge_pages(torch.empty_like(tensor, memory_format=torch.contiguous_format))
-
-
 def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return advise_huge_pages(like.new_empty(shape, dtype=dtype))
 

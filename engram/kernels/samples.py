@@ -1,15 +1,20 @@
 """Random inputs for a kernel's first-use check."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from engram.kernels.backends.interface import FindKernel, Kernel
+from engram.kernels.plan import Plan
+
 WORKERS = 2
+ROW_WIDTHS = 264, 37  # of a table: one of several tiles that vectors divide, and one that they don't
 
 
-class Samples:
-    """The same tensors each time, from a generator of their own.
+class Samples(Plan):
+    """Draws the same tensors each time, from a generator of its own, and runs a plan on them.
 
     Args:
         many: ask for several items for each of `WORKERS`. Otherwise one.
@@ -19,9 +24,16 @@ class Samples:
     """
 
     def __init__(
-        self, device: torch.device, many: bool, offset: int = 0, expanded: bool = False, plain: bool = False
+        self,
+        device: torch.device,
+        find: FindKernel,
+        many: bool,
+        offset: int = 0,
+        expanded: bool = False,
+        plain: bool = False,
     ) -> None:
-        self.device = device
+        super().__init__(device, find)
+        self.launched: dict[type, Any] = {}  # the tensors of each kernel's last launch, by its `Tensors`
         self.many = many
         self.with_options = many and not plain
         self._offset = offset
@@ -40,6 +52,10 @@ class Samples:
     def strided(self, tensor: Tensor, axis: int) -> Tensor:
         """For a tensor whose strides the kernel follows."""
         return tensor.narrow(axis, 0, 1).expand_as(tensor) if self._expanded else tensor
+
+    def _launch(self, kernel: Kernel, tensors: Any, scalars: Any) -> None:
+        self.launched[type(tensors)] = tensors
+        kernel(tensors, scalars)
 
     def _place(self, flat: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         return flat.to(self.device, dtype)[self._offset :].view(shape)

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from engram.config import EngramConfig
-from engram.functional.conv import short_conv
 from engram.kernels.contract import compute_dtype
-from engram.kernels.gate.reference import inverse_rms, select
-from engram.kernels.mixer.reference import taps_of
+from engram.kernels.mixer.reference import short_conv, taps_of
+from engram.kernels.shared.reference import inverse_rms, select
 from engram.modules.initialization import SelfInitializing
 from engram.modules.outputs import unviewed
 

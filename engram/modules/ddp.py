@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from engram import torch_private
 from engram.dispatch import routing
 from engram.functional.row_sums import at_least_fp32, sparse_gradient, sum_by_row, summed_parts
-from engram.kernels.row_sums.reference import starts_run
+from engram.kernels.shared.reference import starts_run
 
 
 @functools.cache

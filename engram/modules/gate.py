@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engram import validation
+from engram import torch_private, validation
 from engram.dispatch import routing
 from engram.functional import engram_fused_weight
-from engram.functional.gate.function import KeysAndValue, apply_gate
-from engram.functional.gate.tracking import record_gate_mean
+from engram.functional.gate import KeysAndValue, apply_gate
+from engram.functional.gate_mean import record_gate_mean
 from engram.modules.initialization import SelfInitializing
 from engram.modules.outputs import unviewed
 
@@ -107,8 +107,8 @@ class EngramGate(SelfInitializing):
             validation.check_flags(return_gate=return_gate, inplace=inplace)
         options, save = (self.eps, self.clamp_value, self.residual, self.zero_centered), return_gate or self.track_gate
         # Never `weight_fused`: a write through `.data`, or beside a compiled graph, would leave it stale unnoticed.
-        weights = self.weight_hidden, self.weight_embed
-        out, _, gate, _, _ = apply_gate(hidden_states, kv, *weights, token_mask, options, save, inplace)
+        weights = torch_private.attributes(self, EngramGate, "weight_hidden", "weight_embed")
+        out, _, gate, _, _ = apply_gate(hidden_states, kv, weights[0], weights[1], token_mask, options, save, inplace)
         if self.track_gate and not gate.is_meta:
             if self.gate_mean.is_meta:  # a loader has replaced the weights alone
                 self.gate_mean = torch.zeros_like(self.gate_mean, device=gate.device)

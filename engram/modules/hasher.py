@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engram import torch_private
 from engram.config import EngramConfig
 from engram.dispatch import routing
-from engram.functional import ngrams
-from engram.functional.hash import check_multipliers, checked_tokens
-from engram.functional.hash_constants import numpy_multipliers, primes_from, splitmix_multipliers
+from engram.functional.checked_tokens import check_multipliers, checked_tokens
+from engram.functional.lookup import look_up
 from engram.kernels.lookup import reference
 from engram.kernels.lookup.arithmetic import check_hash_arithmetic
 from engram.modules import saved_hash
+from engram.modules.hash_constants import numpy_multipliers, primes_from, splitmix_multipliers
 from engram.modules.initialization import SelfInitializing
-from engram.modules.state import EngramState
 from engram.modules.table import Stored
-from engram.modules.watching import is_plain
 
 
 class NgramHasher(SelfInitializing):
@@ -47,22 +46,26 @@ class NgramHasher(SelfInitializing):
         for name, values in self._constants.items():
             self._buffer_in_int64(name).copy_(values)
 
+    def arguments(self, stored: Stored) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The lookup's last seven `Inputs`, and its `Options`."""
+        constants = torch_private.attributes(self, NgramHasher, "multipliers", "primes", "offsets", "token_map")
+        config, (values, scales, sparse, factor, dtype) = self.config, stored
+        options = config.vocab_size, config.pad_token_id, config.cut_at_pad, dtype, sparse
+        return (*constants, values, scales, factor), options
+
     def look_up(
-        self, ids: Tensor, mask: Tensor | None, seq_idx: Tensor | None, state: EngramState | None, stored: Stored
-    ) -> ngrams.Found:
-        """The rows, in one launch, with their values if `stored` has a table. Where the kernel can't run, with none."""
-        config = self.config
-        history, previous = (None, None) if state is None else (state.tokens, state.seq_idx)
-        constants = self.multipliers, self.primes, self.offsets, self.token_map
-        table = stored.values, stored.scales, stored.factor
-        inputs = ngrams.Inputs(ids, mask, seq_idx, history, previous, *constants, *table)
+        self, ids: Tensor, mask: Any, seq_idx: Any, history: Any, previous: Any, stored: Stored
+    ) -> tuple[Any, ...]:
+        """The lookup's `Found`. It has the rows' values if `stored` has a table, unless the kernel can't run."""
+        others, options = self.arguments(stored)
+        inputs = ids, mask, seq_idx, history, previous, *others
         route = routing.choose(*inputs)
-        if route is not routing.Route.REFERENCE and is_plain(self, NgramHasher):
-            options = ngrams.Options(config.vocab_size, config.pad_token_id, config.cut_at_pad, stored.dtype)
-            return ngrams.look_up(route, inputs, options, stored.sparse)
+        if route is not routing.Route.REFERENCE and torch_private.is_plain(self, NgramHasher):
+            return look_up(route, inputs, options)
+        config = self.config
         tokens = reference.after_history(checked_tokens(ids, mask, config.vocab_size), history, config.max_ngram)
         segment = None if seq_idx is None else reference.number_segments(seq_idx.long(), previous)
-        return ngrams.Found(self(tokens, segment), None, tokens, segment)
+        return self(tokens, segment), None, tokens, segment
 
     def forward(self, tokens: Tensor, segment: Tensor | None) -> Tensor:
         """Rows `[B, S, heads]` of checked tokens `[B, max_ngram - 1 + S]`, whose history is in front.

@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engram import torch_private, validation
+from engram import migrations, torch_private, validation
 from engram.config import EngramConfig
 from engram.dispatch import routing
-from engram.functional.ngrams import check_tokens
 from engram.kernels.contract import compute_dtype
 from engram.kernels.lookup.contract import NO_TOKEN
-from engram.modules import mixing, serving
-from engram.modules.compiling import let_differences_vary
+from engram.kernels.lookup.plan import check_tokens
+from engram.modules import pipeline, serving
 from engram.modules.conv import Gated, ShortConv
 from engram.modules.gate import EngramGate
 from engram.modules.hasher import NgramHasher
 from engram.modules.initialization import SelfInitializing
-from engram.modules.outputs import reshaped
 from engram.modules.pool import EngramPool
 from engram.modules.projection import KeyValueProjection, QuorumProjection
 from engram.modules.state import EngramState, refuse_capture
-from engram.modules.table import NOT_STORED, Table, call_table, innermost, rows_to_read
+from engram.modules.table import NOT_STORED, Table, innermost, rows_to_read
+
+_PARTS = "hasher", "table", "projection", "gate", "conv"
 
 
 class Engram(SelfInitializing):
@@ -122,44 +122,26 @@ class Engram(SelfInitializing):
         if self._context is not None:
             return self._context.forward(self, hidden_states, input_ids, token_mask, seq_idx, state, return_gate)
         if torch.compiler.is_dynamo_compiling() and not torch_private.is_exporting():
-            let_differences_vary(self)
-        table, config = self.table, self.config
+            pipeline.let_differences_vary(self)
+        hasher, table, projection, gate, conv = torch_private.attributes(self, Engram, *_PARTS)
         try:
             self._check_tokens(input_ids, token_mask, seq_idx, state)
             self._check_hidden_states(hidden_states, input_ids)
-            validation.check_flags(return_gate=return_gate)
+            if type(return_gate) is not bool:
+                validation.check_flags(return_gate=return_gate)
             if state is not None:
                 _refuse_recomputation()
-            stored = table.stored(input_ids.device) if isinstance(table, Table) else NOT_STORED
-            rows, memory, tokens, segment = self.hasher.look_up(input_ids, token_mask, seq_idx, state, stored)
+            stored = pipeline.stored_in(table, input_ids.device)
+            found = pipeline.look_up(hasher, stored, input_ids, token_mask, seq_idx, state)
         except (TypeError, ValueError):
-            if (inner := innermost(table)) is not None:
-                inner.abandon_lookup()
+            pipeline.abandon_lookup(table)
             raise
-        if memory is None:
-            memory = call_table(table, rows, token_mask)
-
-        projection, gate, conv = self.projection, self.gate, self.conv
-        dtype = projection.weight.dtype
-        kv = projection(memory if memory.dtype is dtype else memory.to(dtype))
-        mask = None if token_mask is None else token_mask.bool()
+        kv, (_, _, tokens, segment) = pipeline.project(table, projection, found, token_mask), found
         history = None if state is None else state.gated
-        g: Tensor | None
-        if conv is not None and mixing.can_fuse(gate, conv, history):
-            out, g, scale, past = mixing.mix(gate, conv, hidden_states, kv, mask, segment, history, self.residual)
-            gated = None if state is None else Gated(kv[..., -config.hidden_size :], scale)
-        else:
-            x = hidden_states
-            if x.ndim == 3:
-                x = x.unflatten(2, (config.hc_mult, config.hidden_size))
-            result = gate(x, kv, mask, return_gate=return_gate)
-            (out, g), gated, past = result if return_gate else (result, None), None, None
-            if conv is not None:
-                out, gated = mixing.mix_apart(conv, out, x if self.residual else None, segment, history)
-            if hidden_states.ndim == 3:
-                out = reshaped(out, hidden_states.shape)
+        mixed = pipeline.mix(self, gate, conv, hidden_states, kv, token_mask, segment, return_gate, history)
+        out, g, gated, following = mixed
         if state is not None and tokens is not None and input_ids.shape[1] > 0:
-            state._advance(tokens, gated, past, seq_idx, segment)
+            state._advance(tokens, gated, following, seq_idx, segment)
         return (out, g) if return_gate else out
 
     def hash(
@@ -176,7 +158,7 @@ class Engram(SelfInitializing):
         self._check_tokens(input_ids, token_mask, seq_idx, state)
         if state is not None:
             refuse_capture(state.tokens)
-        return self.hasher.look_up(input_ids, token_mask, seq_idx, state, NOT_STORED).rows
+        return pipeline.look_up(self.hasher, NOT_STORED, input_ids, token_mask, seq_idx, state)[0]
 
     def prefetch(
         self,
@@ -242,7 +224,10 @@ class Engram(SelfInitializing):
             token_mask: `[T]`, as in `forward`.
             commit: False makes the tokens a draft: the sequences stay where they were until `pool.commit`.
         """
-        return serving.step(self, hidden, input_ids, pool, slots, cu_seqlens, token_mask, commit)
+        if torch.compiler.is_dynamo_compiling() and not torch_private.is_exporting():
+            pipeline.let_differences_vary(self)
+        parts = torch_private.attributes(self, Engram, *_PARTS)
+        return serving.step(self, parts, hidden, input_ids, pool, slots, cu_seqlens, token_mask, commit)
 
     def extra_repr(self) -> str:
         return f"layer_id={self.layer_id}, residual={self.residual}"
@@ -277,8 +262,7 @@ class Engram(SelfInitializing):
             raise ValueError(f"state must be this layer's own, but layer {self.layer_id} got layer {state.layer_id}'s")
         if state.batch_size != batch_size:
             raise ValueError(f"state holds {state.batch_size} sequences, but input_ids has {batch_size}")
-        if self.conv is not None and isinstance(state.gated, Tensor) and state.gated.ndim == 4:
-            state.gated = self.conv.in_factors(state.gated)
+        migrations.upgrade_state(state, self.conv)
         if state.tokens.shape[1] != self.config.max_ngram - 1 or not self._fits(state.gated):
             raise ValueError(
                 "state must come from this layer's new_state(), but got one of a layer with another config"

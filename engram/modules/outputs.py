@@ -15,6 +15,5 @@ def reshaped(result: Tensor, shape: Sequence[int]) -> Tensor:
 
 def unviewed(result: Tensor) -> Tensor:
     """A kernel's result is no view, but the reference formula's may be."""
-    return (
-        result if torch.compiler.is_compiling() or not torch_private.is_view(result) else reshaped(result, result.shape)
-    )
+    is_view = not torch.compiler.is_compiling() and torch_private.is_view(result)
+    return reshaped(result, result.shape) if is_view else result

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from engram import validation
-from engram.functional.pool.moves import Move, Slots, move
+from engram.functional.pool import move
+from engram.kernels.pool.contract import Move
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,7 +44,7 @@ class EngramPool:
 
     def _move(self, kind: Move, name: str, slots: Tensor, others: Tensor | None) -> None:
         validation.check_tensor(name, slots)
-        move(kind, slots, others, Slots(self.tokens, self.drafted, self.values, self.scales), self.max_draft)
+        move((slots, others, self.tokens, self.drafted, self.values, self.scales), (kind.value, self.max_draft))
 
 
 torch.export.register_dataclass(EngramPool, serialized_type_name="engram.EngramPool")

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from engram import torch_private
 from engram.config import EngramConfig
 from engram.dispatch import routing
 from engram.functional.projection import project
@@ -29,7 +30,7 @@ class KeyValueProjection(SelfInitializing, nn.Linear):
                     _zero_from_row(parameter, self.value_start)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return project(rows, self.weight, self.bias)
+        return project(rows, *torch_private.attributes(self, KeyValueProjection, "weight", "bias"))
 
 
 class QuorumProjection(KeyValueProjection):

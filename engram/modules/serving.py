@@ -1,36 +1,75 @@
-"""`Engram.new_pool` and `Engram.step`."""
+"""`Engram.new_pool` and `Engram.step`.
+
+A step is the pipeline's stages between the pool's ops. Where no part of the layer is watched, wrapped or elsewhere, all
+of it is one bound list.
+"""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from engram import torch_private, validation
 from engram.dispatch import routing
-from engram.functional.gate.tracking import record_gate_mean
-from engram.functional.ngrams import Found
-from engram.functional.pool import checks
-from engram.functional.pool.step import Limits, Located, Requests, Step, append, locate, mix
+from engram.dispatch.op import ROUTED, Planned
+from engram.dispatch.routing import Route
+from engram.functional import lookup
+from engram.functional import pool as ops
+from engram.functional.gate_mean import record_gate_mean
+from engram.functional.projection import FEWEST_TOKENS, project
 from engram.kernels.contract import compute_dtype
 from engram.kernels.lookup.contract import NO_TOKEN
-from engram.modules import mixing
-from engram.modules.compiling import let_differences_vary
-from engram.modules.conv import ShortConv
-from engram.modules.gate import EngramGate
+from engram.kernels.lookup.plan import Options as LookupOptions
+from engram.kernels.plan import Plan
+from engram.kernels.pool import checks
+from engram.kernels.pool.plan import Limits, Requests
+from engram.modules import pipeline
+from engram.modules.hasher import NgramHasher
 from engram.modules.pool import EngramPool
-from engram.modules.state import EngramState
-from engram.modules.table import NOT_STORED, Stored, Table, innermost
-
-if TYPE_CHECKING:
-    from engram.modules.layer import Engram
+from engram.modules.projection import KeyValueProjection
+from engram.modules.table import NOT_STORED, Stored
+from engram.torch_private import attributes, is_plain
 
 
-def new_pool(layer: "Engram", slots: int, max_draft: int) -> EngramPool:
+class _Tensors(NamedTuple):
+    """Beside its `Requests` and the `_Projected`. Without a convolution, the last four are `None`."""
+
+    hidden: Tensor
+    drafted: Tensor
+    values: Tensor
+    weight_hidden: Any
+    weight_embed: Any
+    norm_weight: Any
+    conv_weight: Any
+
+
+class _Projected(NamedTuple):
+    """The lookup's last seven `Inputs`, and the projection's parameters."""
+
+    multipliers: Tensor
+    primes: Tensor
+    offsets: Tensor
+    token_map: Tensor | None
+    table: Tensor
+    scales: Tensor | None
+    factor: Tensor | None
+    weight: Tensor
+    bias: Tensor | None
+
+
+class _Options(NamedTuple):
+    streams: tuple[int, int]  # H and D
+    mixer: Any  # its `Options`, or `None` without a convolution
+    track_gate: bool
+
+
+def new_pool(layer: Any, slots: int, max_draft: int) -> EngramPool:
     validation.check_count("slots", slots, sys.maxsize)
     validation.check_count("max_draft", max_draft, sys.maxsize, least=0)
     config, device, dtype = layer.config, layer.hasher.primes.device, layer.projection.weight.dtype
-    context, reach, _ = _limits(layer, True)
+    context, reach, _ = _limits(config, True)
     rows = reach + max_draft if reach else 0
     with torch.inference_mode(False):  # so that it can be written in any mode
         tensors = (
@@ -42,108 +81,150 @@ def new_pool(layer: "Engram", slots: int, max_draft: int) -> EngramPool:
     if device.type != "cpu":
         for tensor in tensors:
             torch_private.mark_static_address(tensor)  # `reduce-overhead` captures no graph that writes other inputs
-    if isinstance(layer.table, Table):
-        layer.table.stored(device)  # a host table pins itself, which a compiled step couldn't make it do
+    pipeline.stored_in(layer.table, device)  # a host table pins itself, which a compiled step couldn't make it do
     return EngramPool(*tensors, max_draft, layer.layer_id)
 
 
 def step(
-    layer: "Engram",
+    layer: Any,
+    parts: list[Any],
     hidden: Tensor,
-    input_ids: Tensor,
-    pool: EngramPool,
+    ids: Tensor,
+    pool: Any,
     slots: Tensor,
-    cu_seqlens: Tensor | None,
-    token_mask: Tensor | None,
+    bounds: Any,
+    mask: Any,
     commit: bool,
 ) -> Tensor:
-    if torch.compiler.is_dynamo_compiling() and not torch_private.is_exporting():
-        let_differences_vary(layer)
-    config, table, projection, gate, conv = layer.config, layer.table, layer.projection, layer.gate, layer.conv
+    config, (hasher, table, projection, gate, conv) = layer.config, parts
     try:
-        _check_call(hidden, layer, gate, conv)
-        located = _locate(layer, input_ids, pool, slots, cu_seqlens, token_mask, commit)
-        count, streams, width, device = input_ids.shape[0], config.hc_mult, config.hidden_size, input_ids.device
-        validation.check_tensor("hidden", hidden, device)
-        validation.check_shape("hidden", hidden, (count, streams, width), (count, streams * width))
-        stored = table.stored(device) if isinstance(table, Table) else NOT_STORED
-        found = None if located is None else _look_up(layer, input_ids, located, stored)
+        _check_call(layer, hidden, gate, conv)
+        requests, limits = _requests(layer, ids, pool, slots, bounds, mask, commit)
+        stored, is_empty = pipeline.stored_in(table, ids.device), not (ids.numel() and slots.numel())
+        (weight,) = attributes(projection, KeyValueProjection, "weight")
+        weights, mixing = [None] * 4, None
+        if conv is not None:
+            weights, mixing = pipeline.mixer_arguments(gate, conv, hidden, weight, layer.residual)
+        tensors = hidden, pool.drafted, pool.values, *weights
+        options = (config.hc_mult, config.hidden_size), mixing, conv is not None and gate.track_gate
+        is_whole = stored.values is not None and not is_empty and not torch_private.has_global_hooks()
+        if is_whole and is_plain(hasher, NgramHasher) and is_plain(projection, KeyValueProjection):
+            hashed, hashing = hasher.arguments(stored)
+            row = *requests, *tensors, *hashed, *attributes(projection, KeyValueProjection, "weight", "bias")
+            if routing.choose(*row) is Route.EAGER:
+                return _whole_step.run(row, (*limits, *hashing, *options), gate)
+        _check_hidden(hidden, Requests(*requests), Limits(*limits), options[0])
+        located, found = (None, None) if is_empty else _look_up(hasher, stored, requests, limits)
+        if is_empty and slots.is_cpu and routing.choose(*requests) is Route.EAGER:
+            checks.check_request_values(slots, bounds, 0, len(pool.tokens), 0)
     except (TypeError, ValueError):
-        if (inner := innermost(table)) is not None:
-            inner.abandon_lookup()
+        pipeline.abandon_lookup(table)
         raise
     if located is None or found is None:
         if stored.values is None:  # the other ranks of a sharded table wait for this one
-            table(torch.empty(0, 1, config.heads, dtype=torch.int64, device=device))
+            table(torch.empty(0, 1, config.heads, dtype=torch.int64, device=ids.device))
         return hidden.clone() if layer.residual else torch.zeros_like(hidden)
+    kv = pipeline.as_dtype(pipeline.project(table, projection, found, None), weight.dtype)
+    ending = _Tensors._make(tensors), Requests(*requests), _Options(*options)
+    return _finish(ROUTED, gate, kv, located, found[2], commit, *ending)
 
-    (_, live, positions, spans, past_scales), (rows, memory, joined, _) = located, found
-    assert joined is not None
-    if memory is None:
-        memory = table(rows).flatten(2)
-    dtype = projection.weight.dtype
-    kv = projection(memory if memory.dtype is dtype else memory.to(dtype))
-    if conv is None:
-        out = gate(hidden.reshape(count, 1, streams, width), kv, live).view(hidden.shape)
-        append(spans, joined, pool.tokens, pool.drafted, commit)
+
+def rows_of_step(layer: Any, ids: Tensor, pool: Any, slots: Any, bounds: Tensor | None, mask: Tensor | None) -> Tensor:
+    """The table rows that a step with these arguments reads."""
+    requests, limits = _requests(layer, ids, pool, slots, bounds, mask, True)
+    if ids.numel() and slots.numel():
+        return _look_up(layer.hasher, NOT_STORED, requests, limits)[1][0]
+    checks.check_requests(Requests(*requests), Limits(*limits))
+    return torch.empty(0, 1, layer.config.heads, dtype=torch.int64, device=ids.device)  # other ranks may wait for it
+
+
+def _look_up(hasher: Any, stored: Stored, requests: tuple[Any, ...], limits: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The `Located` and the `Found`. Each token is a sequence of its own, with its own history."""
+    history, live, *_ = located = ops.locate(requests, limits)
+    return located, hasher.look_up(requests[0].unsqueeze(1), live, None, history, None, stored)
+
+
+def _plan_whole_step(
+    p: Plan, r: Requests, t: _Tensors, read: _Projected, limits: Limits, hashing: LookupOptions, o: _Options
+) -> Tensor:
+    _check_hidden(t.hidden, r, limits, o.streams)
+    history, live, *_ = located = ops.locate.plan(p, r, limits)
+    ids = p.convert(Tensor.unsqueeze, r.ids, 1)
+    _, memory, joined, _ = lookup.op.apply(p, (ids, live, None, history, None, *read[:-2]), hashing)
+    product = (*memory.shape[:2], read.weight.shape[0]), read.weight.dtype
+    linear = project if len(memory) >= FEWEST_TOKENS and memory.is_cpu else F.linear
+    kv = p.call(_project_in_own_dtype, linear, memory, read.weight, read.bias, gives=[product])
+    return _finish(p, p.owner, kv, located, joined, limits.commit, t, r, o)
+
+
+def _finish(
+    p: Plan, gate: Any, kv: Tensor, located: Any, joined: Tensor, commit: bool, t: _Tensors, r: Requests, o: _Options
+) -> Tensor:
+    """Mix, and write the pool."""
+    _, live, positions, spans, past_scales = located
+    if o.mixer is None:
+        out = p.call(_gate_alone, gate, t.hidden, o.streams, kv, live, gives=[(t.hidden.shape, t.hidden.dtype)])
+        ops.append.within(p, (spans, joined, r.tokens, t.drafted), (commit,))
         return out
-
-    kv = kv if kv.dtype is dtype else kv.to(dtype)  # under autocast it is narrower than the layer and its pool
-    weights, options = mixing.weights_and_options(gate, conv, hidden, kv, layer.residual)
-    kept = pool.values, past_scales, pool.scales, positions, spans, joined, pool.tokens, pool.drafted
-    out, g = mix(Step._make((hidden, kv, *weights, live, *kept)), options, commit)
-    if gate.track_gate:
-        record_gate_mean(gate.gate_mean, g, live)
+    kept = t.values, past_scales, r.scales, positions, spans, joined, r.tokens, t.drafted
+    out, g = ops.mix.within(p, (t.hidden, kv, *t[3:], live, *kept), (*o.mixer, commit))
+    if o.track_gate:
+        p.call(_track, gate, g, live)
     return out
 
 
-def rows_of_step(
-    layer: "Engram", input_ids: Tensor, pool: Any, slots: Any, cu_seqlens: Tensor | None, token_mask: Tensor | None
-) -> Tensor:
-    """The table rows that a step with these arguments reads."""
-    located = _locate(layer, input_ids, pool, slots, cu_seqlens, token_mask, True)
-    if located is None:  # the other ranks of a sharded table wait for this one
-        return torch.empty(0, 1, layer.config.heads, dtype=torch.int64, device=input_ids.device)
-    return _look_up(layer, input_ids, located, NOT_STORED).rows
+def _project_in_own_dtype(linear: Any, memory: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Under autocast the product is narrower than the layer and its pool."""
+    return pipeline.as_dtype(linear(pipeline.as_dtype(memory, weight.dtype), weight, bias), weight.dtype).contiguous()
 
 
-def _check_call(hidden: Tensor, layer: "Engram", gate: EngramGate, conv: ShortConv | None) -> None:
-    validation.check_floats("hidden", hidden)
+def _gate_alone(gate: Any, hidden: Tensor, streams: tuple[int, int], kv: Tensor, live: Tensor) -> Tensor:
+    return gate(hidden.reshape(hidden.shape[0], 1, *streams), kv, live).view(hidden.shape)
+
+
+def _track(gate: Any, g: Tensor, live: Tensor) -> None:
+    record_gate_mean(gate.gate_mean, g, live)
+
+
+_whole_step = Planned(_plan_whole_step)
+
+
+def _check_call(layer: Any, hidden: Tensor, gate: Any, conv: Any) -> None:
+    if type(hidden) is not Tensor:
+        validation.check_tensor("hidden", hidden)
     if torch.is_grad_enabled() and routing.needs_grad(hidden, *layer.parameters()):
         raise RuntimeError(
             "step is for inference, but hidden or a parameter needs a gradient. Call it under torch.no_grad(), or "
             "call the layer itself with a state."
         )
-    if conv is not None and not mixing.can_fuse(gate, conv, None):
+    if conv is not None and not pipeline.can_fuse(gate, conv, None):
         raise RuntimeError("step runs the gate and the convolution as one, so neither may be hooked or replaced")
 
 
-def _look_up(layer: "Engram", ids: Tensor, located: Located, stored: Stored) -> Found:
-    """Each token is a sequence of its own, with its own history."""
-    return layer.hasher.look_up(ids.unsqueeze(1), located.live, None, EngramState(located.history, None), stored)
+def _check_hidden(hidden: Tensor, r: Requests, limits: Limits, streams: tuple[int, int]) -> None:
+    checks.check_requests(r, limits)
+    validation.check_floats("hidden", hidden, r.ids.device)
+    validation.check_shape("hidden", hidden, (r.ids.shape[0], *streams), (r.ids.shape[0], streams[0] * streams[1]))
 
 
-def _limits(layer: "Engram", commit: bool) -> Limits:
-    config = layer.config
-    return Limits(config.max_ngram - 1, max(config.conv_kernel_size - 1, 0) * config.max_ngram, commit)
+def _limits(config: Any, commit: bool) -> tuple[int, int, bool]:
+    return config.max_ngram - 1, max(config.conv_kernel_size - 1, 0) * config.max_ngram, commit
 
 
-def _locate(
-    layer: "Engram", ids: Tensor, pool: EngramPool, slots: Tensor, cu_seqlens: Any, mask: Any, commit: bool
-) -> Located | None:
+def _requests(layer: Any, ids: Any, pool: Any, slots: Any, bounds: Any, mask: Any, commit: bool) -> tuple[Any, Any]:
+    """The `Requests` and `Limits`, as plain tuples."""
     if not isinstance(pool, EngramPool):
         raise TypeError(f"pool must come from this layer's new_pool(), but got {type(pool).__name__}")
     if pool.layer_id is not None and pool.layer_id != layer.layer_id:
         raise ValueError(f"pool must be this layer's own, but layer {layer.layer_id} got layer {pool.layer_id}'s")
     if type(commit) is not bool:
         validation.check_flags(commit=commit)
-    requests, limits = Requests(ids, mask, slots, cu_seqlens, pool.tokens, pool.scales), _limits(layer, commit)
-    are_tensors = isinstance(ids, Tensor) and isinstance(slots, Tensor) and isinstance(pool.tokens, Tensor)
-    if not (are_tensors and isinstance(mask, Tensor | None) and isinstance(cu_seqlens, Tensor | None)):
-        checks.check_requests(requests, limits)
-    if pool.tokens.shape[-1] != limits.context + pool.max_draft:
+    requests, limits = (ids, mask, slots, bounds, pool.tokens, pool.scales), _limits(layer.config, commit)
+    if not (isinstance(ids, Tensor) and isinstance(slots, Tensor) and isinstance(pool.tokens, Tensor)):
+        checks.check_requests(Requests(*requests), Limits(*limits))
+    if pool.tokens.shape[-1] != (columns := limits[0] + pool.max_draft):
         raise ValueError(
-            f"pool.tokens must have max_ngram - 1 + max_draft = {limits.context + pool.max_draft} columns, but got the "
-            f"shape {list(pool.tokens.shape)}"
+            f"pool.tokens must have max_ngram - 1 + max_draft = {columns} columns, but got the shape "
+            f"{list(pool.tokens.shape)}"
         )
-    return locate(requests, limits)
+    return requests, limits

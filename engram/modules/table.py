@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from engram import torch_private
 from engram.dispatch import routing
 from engram.functional.accumulation import accumulate_by_row
-from engram.functional.lookup import hide_masked, is_all_masked, lookup, on_huge_pages
+from engram.functional.embedding import hide_masked, is_all_masked, lookup, on_huge_pages
 from engram.modules.ddp import watch_ddp
 from engram.modules.initialization import SelfInitializing
-from engram.modules.watching import is_plain
 
 INIT_STD = 0.02
 # Enough for a few batches in flight. Older prefetches are dropped, so unused ones can't pile up.
@@ -64,9 +63,9 @@ class Table(SelfInitializing, nn.Embedding):
 
     def stored(self, device: torch.device) -> Stored:
         # An exported graph keeps PyTorch's own lookup, for the tools that shard or quantise it.
-        if not is_plain(self, Table) or torch_private.is_exporting():
+        if not torch_private.is_plain(self, Table) or torch_private.is_exporting():
             return NOT_STORED
-        weight = self.weight
+        (weight,) = torch_private.attributes(self, Table, "weight")
         if type(weight) not in (nn.Parameter, Tensor) or weight.itemsize < 2 or not weight.is_contiguous():
             return NOT_STORED
         self._watch_weight()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from engram.functional.lookup import lookup
+from engram.functional.embedding import lookup
 from engram.modules.layer import Engram, resident_table
 from engram.modules.table import Stored
 from engram.offload.pinned import PinnableTable

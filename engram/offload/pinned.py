@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from engram import torch_private
-from engram.dispatch.selection import find
+from engram.dispatch.op import at_once
+from engram.kernels.backends import devices
 from engram.kernels.backends.cuda.driver import DriverError
 from engram.kernels.backends.devices import is_capturing
 from engram.kernels.backends.interface import KernelUnavailableError
-from engram.kernels.fetch import FetchTensors, fetch
+from engram.kernels.fetch import fetch
 from engram.modules.table import NOT_STORED, Stored
-from engram.modules.watching import is_plain
 from engram.offload.locking import device_view
 from engram.offload.prefetch import OffloadedTable
-
-DEVICE_TYPES = {"cuda"}
+from engram.torch_private import is_plain
 
 
 class _Prefetch(NamedTuple):
@@ -82,7 +81,7 @@ class _Pinned:
     def _fetch(self, rows: Tensor, held: Tensor | None, stored: list[Tensor]) -> None:
         for view, target in zip(self.views, stored, strict=True):
             if view.ndim == 2:
-                fetch(find, FetchTensors(rows, held, view, target))
+                fetch(at_once(rows.device), rows, held, view, target)
 
     def _take_prefetch(self) -> _Prefetch | None:
         """Let the current stream wait for it. A graph's replays must not rely on what was fetched outside it."""
@@ -129,7 +128,7 @@ class PinnableTable(OffloadedTable):
 
     def _pinned_for(self, device: torch.device) -> _Pinned | None:
         """If `device` can read the table directly. Only an eager call pins it."""
-        if device.type not in DEVICE_TYPES or torch_private.is_exporting():
+        if not devices.traits(device).reads_pinned_memory or torch_private.is_exporting():
             return None
         parts = self.parts()
         if parts[0].requires_grad:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engram.functional.decoding import decode_rows
-from engram.functional.lookup import on_huge_pages
+from engram.functional.embedding import on_huge_pages
+from engram.functional.lookup import decode_rows
 from engram.kernels.lookup.formats import FORMATS, Encoded, Format
 from engram.kernels.lookup.reference import select_rows
 from engram.modules.table import NOT_STORED, Stored, Table
-from engram.modules.watching import is_plain
 from engram.offload.pinned import PinnableTable
+from engram.torch_private import is_plain
 
 
 class QuantizedTable(Table):

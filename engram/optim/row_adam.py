@@ -9,8 +9,6 @@ from torch import Tensor
 from engram import validation
 from engram.distributed import local_rows
 from engram.functional import row_adam
-from engram.kernels.row_adam.contract import RowAdamTensors
-from engram.kernels.row_adam.launch import Settings
 from engram.optim.gradients import row_gradient
 from engram.optim.table_optimizer import Group, State, TableOptimizer, new_moment, split_lr
 
@@ -95,12 +93,12 @@ class RowAdam(TableOptimizer):
         )
         validation.check_shape("exp_avg_sq", square, (len(weight), 1) if _flag(group, "row_wise") else weight.shape)
         lr, lr_factor = split_lr(group["lr"], weight)
-        tensors = RowAdamTensors(*row_gradient(table), self._step_count(table), lr_factor, weight, mean, square)
+        tensors = row_adam.Inputs(*row_gradient(table), self._step_count(table), lr_factor, weight, mean, square)
         row_adam.check(tensors)
         beta1, beta2 = map(float, group["betas"])
         flags = bool(group.get("maximize")), _flag(group, "stochastic_rounding")
         return functools.partial(
-            row_adam.update, tensors, first, Settings(lr, beta1, beta2, float(group["eps"]), *flags)
+            row_adam.update, tensors, first, row_adam.Settings(lr, beta1, beta2, float(group["eps"]), *flags)
         )
 
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from engram import validation
 from engram.distributed.rows import by_row, local_rows, shard_group
 from engram.functional import sinkhorn
-from engram.kernels.sinkhorn.launch import Inputs, Options, Shard
+from engram.kernels.sinkhorn.plan import Inputs, Options, Shard
 from engram.optim.gradients import row_gradient
 from engram.optim.table_optimizer import Group, TableOptimizer, new_moment, split_lr
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engram import validation
 from engram.distributed import local_rows
-from engram.functional.lookup import on_huge_pages
+from engram.functional.embedding import on_huge_pages
 from engram.functional.row_sums import counts_without_waiting
 from engram.kernels.contract import compute_dtype
 

@@ -1,8 +1,6 @@
 """When the reference steps in, and that it is right when it does."""
 
 import warnings
-from dataclasses import dataclass
-from typing import Annotated, NamedTuple
 
 import pytest
 import torch
@@ -12,8 +10,6 @@ from engram.kernels import registry
 from engram.kernels.backends import devices
 from engram.kernels.backends.cpu.backend import BACKEND, CpuBackend
 from engram.kernels.backends.interface import KernelUnavailableError
-from engram.kernels.contract import Access, Grid, Operand, Spec
-from engram.kernels.declaration import CpuProgram, Declaration
 from engram.kernels.gate.contract import GateBackwardSpec, GateForwardSpec
 from engram.kernels.lookup import arithmetic
 from engram.kernels.lookup.contract import LookupSpec
@@ -188,57 +184,3 @@ def test_a_kernel_that_misreads_a_zero_stride_is_caught():
     first_use.verify(spec, kernel, cpu)
     with pytest.raises(KernelUnavailableError, match="on expanded inputs"):
         first_use.verify(spec, lambda t, s: kernel(t, s._replace(x_stream=s.x_stream or 40)), cpu)
-
-
-class NextTensors(NamedTuple):
-    ids: Annotated[torch.Tensor, Operand(torch.int64)]
-    following: Annotated[torch.Tensor, Operand(torch.int64, Access.WRITE)]
-
-
-class NextScalars(NamedTuple):
-    count: int
-
-
-@dataclass(frozen=True)
-class NextSpec(Spec):
-    Tensors, Scalars = NextTensors, NextScalars
-
-    def grid(self, scalars):
-        return Grid(scalars.count, 1)
-
-
-class NextProgram(CpuProgram):
-    def resolve(self):
-        import tilelang.cpu.language as T
-
-        from engram.kernels.backends.cpu.simd import memory, program, share
-
-        @program
-        def main(
-            ids: memory(torch.int64), following: memory(torch.int64), count: T.int64, worker: T.int64, workers: T.int64
-        ):
-            with T.Kernel(1):
-                first, last = share(count, worker, workers)
-                for i in T.serial(first, last):
-                    following[i] = ids[i] + 1
-
-        return lambda spec: main
-
-
-def test_a_new_op_on_integers_needs_only_its_declaration_and_is_checked_exactly(monkeypatch):
-    def run_sample(spec, find, draw):
-        ids = draw.integers(torch.int64, 100, below=2**62)
-        tensors = NextTensors(ids, torch.empty_like(ids))
-        find(spec, draw.device)(tensors, NextScalars(len(ids)))
-        return [tensors.following]
-
-    def reference(spec, tensors, scalars):
-        tensors.following.copy_(tensors.ids + 1)
-
-    declaration = Declaration("next", NextSpec, reference, run_sample, lambda sizes: [], {"cpu": NextProgram("")})
-    monkeypatch.setitem(registry.DECLARATIONS, NextSpec, declaration)
-    spec, cpu = NextSpec(), torch.device("cpu")
-    kernel = BACKEND.load(spec, cpu)
-    first_use.verify(spec, kernel, cpu)
-    with pytest.raises(KernelUnavailableError, match="in 1 integers"):
-        first_use.verify(spec, lambda t, s: (kernel(t, s), t.following[7].add_(1)), cpu)

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from engram.functional import assertions
 from engram.hf.checks import require
 from engram.hf.sequences import read_sequences
+from tests.pretending import give_traits
 
 pytestmark = pytest.mark.slow
 
@@ -20,11 +20,11 @@ class Ops(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    ("lacking", "check"), [(set(), "aten::_assert_async.msg"), ({"meta"}, "engram::assert_by_scatter")]
+    ("has_assert", "check"), [(True, "aten::_assert_async.msg"), (False, "engram::assert_by_scatter")]
 )
-def test_a_mask_is_checked_without_reading_the_device(lacking, check, monkeypatch):
+def test_a_mask_is_checked_without_reading_the_device(has_assert, check, monkeypatch):
     """Reading a value from `meta` raises."""
-    monkeypatch.setattr(assertions, "DEVICE_TYPES_WITHOUT_ASSERT", lacking)
+    give_traits(monkeypatch, "meta", has_assert=has_assert)
     ids, past = torch.ones(1, 4, dtype=torch.int64, device="meta"), torch.tensor(0, device="meta")
     given = {"input_ids": ids, "attention_mask": torch.ones(1, 1, 4, 4, device="meta"), "seq_idx": ids}
     with Ops() as ops:
@@ -32,9 +32,9 @@ def test_a_mask_is_checked_without_reading_the_device(lacking, check, monkeypatc
     assert ops.names.count(check) == 3
 
 
-@pytest.mark.parametrize("lacking", [set(), {"cpu"}])
-def test_a_graph_reports_the_fault(lacking, monkeypatch):
-    monkeypatch.setattr(assertions, "DEVICE_TYPES_WITHOUT_ASSERT", lacking)
+@pytest.mark.parametrize("has_assert", [True, False])
+def test_a_graph_reports_the_fault(has_assert, monkeypatch):
+    give_traits(monkeypatch, has_assert=has_assert)
 
     class Checked(torch.nn.Module):
         def forward(self, x):
@@ -43,5 +43,5 @@ def test_a_graph_reports_the_fault(lacking, monkeypatch):
 
     graph = torch.export.export(Checked(), (torch.ones(2),)).module()
     assert graph(torch.ones(2)).tolist() == [2, 2]
-    with pytest.raises(RuntimeError, match="Number of elements of source" if lacking else "x must be positive"):
+    with pytest.raises(RuntimeError, match="Number of elements of source" if has_assert else "x must be positive"):
         graph(torch.tensor([1.0, -1.0]))

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from engram.hf.history import HistoryState
-from engram.kernels.pool.contract import MixSpec
+from engram.kernels.pool.contract import PoolMixSpec
 from tests.hf.models import FAMILIES, VOCAB, assert_same, base_model, layers_of, left_padded, tokens, trained_model
 
 pytestmark = pytest.mark.slow
@@ -234,6 +234,6 @@ def test_generate_decodes_on_the_serving_kernel_and_reads_its_cache_back_only_af
     with patch.object(HistoryState, "_recall", autospec=True, side_effect=HistoryState._recall) as recall:
         generate(model, batch, min_new_tokens=12)
         assert not recall.called
-        assert sum(isinstance(spec, MixSpec) for spec, *_ in spy.launches) >= 12
+        assert sum(isinstance(spec, PoolMixSpec) for spec, *_ in spy.launches) >= 12
         generate(model, batch, num_beams=2)
         assert recall.called

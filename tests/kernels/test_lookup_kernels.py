@@ -5,10 +5,10 @@ import torch
 from torch.library import opcheck
 
 from engram.dispatch import first_use
-from engram.dispatch.selection import find
+from engram.dispatch.op import at_once
 from engram.kernels.backends import devices
 from engram.kernels.backends.interface import KernelUnavailableError
-from engram.kernels.lookup import blocks, launch
+from engram.kernels.lookup import blocks, plan
 from engram.kernels.lookup.contract import NO_TOKEN, DecodeSpec, LookupSpec
 from engram.kernels.lookup.formats import FORMATS
 from tests.host_model import cuda
@@ -25,13 +25,13 @@ with_a_program = pytest.mark.parametrize(
 def inputs_of(layer, ids, token_mask=None, seq_idx=None, **others):
     hasher = layer.hasher
     constants = hasher.multipliers, hasher.primes, hasher.offsets, hasher.token_map
-    inputs = launch.Inputs(ids, token_mask, seq_idx, None, None, *constants, layer.table.weight.detach(), None)
+    inputs = plan.Inputs(ids, token_mask, seq_idx, None, None, *constants, layer.table.weight.detach(), None)
     return inputs._replace(**others)
 
 
 def options_of(layer):
     config = layer.config
-    return launch.Options(config.vocab_size, config.pad_token_id, config.cut_at_pad, layer.table.weight.dtype)
+    return plan.Options(config.vocab_size, config.pad_token_id, config.cut_at_pad, layer.table.weight.dtype)
 
 
 def quantized(stored):
@@ -40,10 +40,10 @@ def quantized(stored):
 
 def run(device, layer, *arguments, asserts=False, **others):
     """What the kernel found, and whether all was sound, on the CPU."""
-    inputs = launch.Inputs._make(moved(inputs_of(layer, *arguments, **others), device))
-    found, sound = launch.LookupPlan(inputs, options_of(layer), asserts).run(find, inputs)
+    inputs = plan.Inputs._make(moved(inputs_of(layer, *arguments, **others), device))
+    found, sound = plan.look_up(at_once(inputs.ids.device), inputs, options_of(layer), asserts)
     *found, sound = moved((*found, sound), "cpu")
-    return launch.Found._make(found), sound
+    return plan.Found._make(found), sound
 
 
 def moved(tensors, device):
@@ -257,7 +257,7 @@ def test_opcheck(spy, form):
         inputs = inputs_of(layer, ids, **options, **past)
     elif form == "nvfp4":
         inputs = inputs_of(layer, ids, **quantized(random_encoded(form, len(layer.table.weight), 16)))
-    opcheck(torch.ops.engram.lookup, (*inputs, *options_of(layer), False), test_utils=tuple(tests))
+    opcheck(torch.ops.engram.lookup, (*inputs, *options_of(layer)), test_utils=tuple(tests))
     assert spy.launches
 
 
@@ -265,7 +265,7 @@ def test_opcheck(spy, form):
 def test_the_ops_gradient(spy, sparse):
     layer, (_, ids, _) = random_layer("paper", dtype=torch.bfloat16), random_inputs()
     table, rows = layer.table.weight, oracle_rows(layer, ids).flatten()
-    values = torch.ops.engram.lookup(*inputs_of(layer, ids, table=table), *options_of(layer), sparse)[1]
+    values = torch.ops.engram.lookup(*inputs_of(layer, ids, table=table), *options_of(layer)._replace(sparse=sparse))[1]
     grad = torch.randint(-99, 99, values.shape, generator=torch.Generator().manual_seed(0))
     (actual,) = torch.autograd.grad(values, table, grad.bfloat16())
     expected = torch.zeros(table.shape, dtype=torch.int64).index_add_(0, rows, grad.view(len(rows), -1))

@@ -2,7 +2,7 @@
 
 import torch
 
-from engram.functional.decoding import decode_rows
+from engram.functional.lookup import decode_rows
 from engram.kernels.lookup.formats import FORMATS, Encoded
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from engram.functional import assertions
 from engram.functional.assertions import assert_on_device
+from tests.pretending import give_traits
 
 
 @pytest.fixture(params=["has an assert", "has none"])
@@ -10,7 +10,7 @@ def message(request, monkeypatch):
     """What a false condition reports on each kind of device. The CPU plays both."""
     if request.param == "has an assert":
         return "must be positive"
-    monkeypatch.setattr(assertions, "DEVICE_TYPES_WITHOUT_ASSERT", {"cpu"})
+    give_traits(monkeypatch, has_assert=False)
     return "number of ones in mask"
 
 

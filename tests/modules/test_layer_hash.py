@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engram import Engram, EngramConfig
-from engram.functional import hash_constants
-from engram.functional.hash import checked_tokens
+from engram.functional.checked_tokens import checked_tokens
+from engram.modules import hash_constants
 from tests.modules.layer_oracle import oracle_rows
 from tests.modules.small_layers import FAMILIES, VOCAB, empty_layer, random_inputs, small_config
 

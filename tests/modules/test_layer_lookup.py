@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 
-from engram.functional.lookup import lookup
+from engram.functional.embedding import lookup
 from engram.modules.table import Table
 from engram.offload import to_host
 from tests.modules.small_layers import empty_layer, random_inputs, random_layer

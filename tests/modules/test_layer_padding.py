@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from engram.functional import row_sums
 from engram.offload import to_host
 from engram.optim import RowAdam
 from tests.modules.layer_oracle import oracle_rows
 from tests.modules.small_layers import PAD, assert_near, fp64_layer, random_inputs
+from tests.pretending import give_traits
 
 
 def hooked(layer):
@@ -34,7 +34,7 @@ def named_rows(layer):
 @pytest.mark.parametrize("may_wait", [True, False])
 def test_the_gradient_names_only_the_rows_of_unmasked_tokens(monkeypatch, way, may_wait):
     if not may_wait:
-        monkeypatch.setattr(row_sums, "DEVICE_TYPES_WITHOUT_QUEUE", set())
+        give_traits(monkeypatch, has_queue=True)
     layer = fp64_layer(sparse=True, rows_per_head=1000)
     hidden, ids, options = random_inputs(dtype=torch.float64, masked=True, packed=True)
     ids = ids % 20 + PAD + 1  # so that only masked tokens read the rows of the pad token

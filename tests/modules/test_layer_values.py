@@ -7,7 +7,7 @@ from transformers.models.qwen4_exp.configuration_qwen4_exp import Qwen4ExpTextCo
 from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextPLELayer
 
 from engram.checkpoint import load_layer
-from engram.functional.lookup import lookup
+from engram.functional.embedding import lookup
 from tests.modules.layer_oracle import oracle_layer
 from tests.modules.small_layers import (
     FAMILIES,

@@ -1,12 +1,12 @@
 import pytest
 
-from engram.functional import row_sums
+from tests.pretending import give_traits
 
 
 @pytest.fixture
 def queued(monkeypatch):
     """The CPU is taken for a device from which nothing may be read. Its gradients are then padded."""
-    monkeypatch.setattr(row_sums, "DEVICE_TYPES_WITHOUT_QUEUE", set())
+    give_traits(monkeypatch, has_queue=True)
 
 
 @pytest.fixture

@@ -7,12 +7,14 @@ from torch.library import opcheck
 
 from engram.dispatch import first_use
 from engram.dispatch.selection import find
-from engram.functional.row_adam import row_adam_op
-from engram.functional.row_sums import dense_sums, padded_sums, summed_parts, table_gradient
+from engram.functional import row_adam
+from engram.functional.row_sums import dense_sums, summed_parts, table_gradient
 from engram.functional.square_sum import square_sum
 from engram.kernels.backends.interface import KernelUnavailableError
+from engram.kernels.contract import READ
+from engram.kernels.plan import Plan
 from engram.kernels.row_adam.contract import RowAdamSpec
-from engram.kernels.row_sums import launch
+from engram.kernels.row_sums import plan
 from engram.kernels.row_sums.contract import CHUNK, AddRowsSpec, RowSumsSpec
 from engram.kernels.square_sum.contract import PART, SquareSumSpec
 from engram.modules.table import Table
@@ -27,7 +29,7 @@ def check_sums(device, rows, values, dtype, size=ROWS):
     expected, on_device = exact_sums(rows, values, size), (rows.to(device), values.to(device))
     dense = dense_sums(*on_device, size, dtype).cpu()
     assert_close(dense, expected)
-    padded_rows, sums = (each.cpu() for each in padded_sums(*on_device, dtype))
+    padded_rows, sums = (each.cpu() for each in ops.padded_row_sums(*on_device, dtype))
     assert torch.equal(padded_rows, rows.sort().values)
     is_padding = torch.cat([torch.tensor([False]), padded_rows.diff() == 0])
     assert_same_bits(sums[~is_padding], dense[rows.unique()])
@@ -70,7 +72,7 @@ def test_one_row_that_fills_the_batch_is_shared_out_and_rounded_once(device):
 
         return kernel
 
-    launch.sum_runs(find_and_spoil, values, rows, torch.arange(entries, device=device), rows, sums)
+    plan.sum_runs(Plan(values.device, find_and_spoil), values, rows, torch.arange(entries, device=device), rows, sums)
     assert items == [64, 64]
     assert sums.tolist() == [[0] * 8] * 3 + [[entries] * 8]
 
@@ -144,7 +146,8 @@ def check_first_use(spec, device):
 
     def spoiled(tensors, scalars):
         kernel(tensors, scalars)
-        [each for each in tensors if each is not None][-1].mul_(1.1)
+        written = [name for name, each in spec.operands().items() if each.access is not READ]
+        [getattr(tensors, name) for name in written if getattr(tensors, name) is not None][-1].mul_(1.1)
 
     with pytest.raises(KernelUnavailableError, match="differs from the reference"):
         first_use.verify(spec, spoiled, device)
@@ -166,8 +169,8 @@ def test_opcheck(spy):
     opcheck(ops.dense_row_sums, (rows, values, ROWS, bfloat16))
     opcheck(ops.square_sum, (values,))
     state = torch.ones(ROWS, 8, dtype=bfloat16), torch.ones(ROWS, 8), torch.ones(ROWS, 1)
-    tensors = *padded_sums(rows, values, bfloat16), torch.tensor(2), torch.tensor(0.5), *state
-    opcheck(row_adam_op, (*tensors, 0, 0.1, 0.9, 0.99, 1e-8, False, True))
+    tensors = *ops.padded_row_sums(rows, values, bfloat16), torch.tensor(2), torch.tensor(0.5), *state
+    opcheck(row_adam._op.custom, (*tensors, 0, 0.1, 0.9, 0.99, 1e-8, False, True))
     assert set(launched(torch.device("cpu"))) == {"RowSums", "SquareSum", "RowAdam"}
 
 

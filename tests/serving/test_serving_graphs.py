@@ -4,7 +4,6 @@ import io
 import re
 import runpy
 import sys
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,8 +13,7 @@ from engram import EngramPool
 from engram.dispatch import first_use
 from engram.kernels.backends import devices
 from engram.kernels.fetch import FetchSpec
-from engram.kernels.pool.contract import AppendSpec, LocateSpec, MixSpec, MoveSpec
-from engram.kernels.pool.launch import MixPlan
+from engram.kernels.pool.contract import AppendSpec, LocateSpec, MoveSpec, PoolMixSpec
 from engram.kernels.registry import declaration_of
 from tests import processes
 from tests.modules.small_layers import STREAMS, WIDTH, random_inputs, random_layer
@@ -24,7 +22,7 @@ from tests.serving.server import MAX_DRAFT, SLOTS, Server
 from tests.serving.watching import device_work
 
 ON_THE_CUDA_MODEL = pytest.mark.parametrize("device", ["cuda-model"], indirect=True)
-SPECS = LocateSpec(), AppendSpec(), MoveSpec(), MixSpec(WIDTH, STREAMS, torch.float32, torch.float32, 4, 3, True)
+SPECS = LocateSpec(), AppendSpec(), MoveSpec(), PoolMixSpec(WIDTH, STREAMS, torch.float32, torch.float32, 4, 3, True)
 
 
 @ON_THE_CUDA_MODEL
@@ -109,14 +107,14 @@ def speculate(model, pool, prepare):
 
 
 @pytest.mark.slow
-def test_inductor_writes_the_pool_in_place_and_sees_static_inputs():
+def test_inductor_writes_the_pool_in_place_and_sees_static_inputs(spy):
     torch.compiler.reset()
     model = Speculation(random_layer("qwen"))
     pool = model.layer.new_pool(SLOTS, max_draft=MAX_DRAFT)
 
-    with patch.object(MixPlan, "run", autospec=True, side_effect=MixPlan.run) as run:
-        speculate(model, pool, lambda _: torch.compile(model, fullgraph=True))
-    assert {call.args[2].values.data_ptr() for call in run.call_args_list} == {pool.values.data_ptr()}
+    speculate(model, pool, lambda _: torch.compile(model, fullgraph=True))
+    written = [spec.Tensors(*addresses).values for spec, _, addresses in spy.launches if isinstance(spec, PoolMixSpec)]
+    assert set(written) == {pool.values.data_ptr()}
     elsewhere = random_layer("qwen").to("meta").new_pool(1)
     assert all(hasattr(tensor, "_dynamo_static_input_type") for tensor in list(vars(elsewhere).values())[:4])
 

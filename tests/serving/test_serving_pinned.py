@@ -15,8 +15,9 @@ import torch
 from engram.checkpoint import export_layer, load_layer
 from engram.kernels.backends import devices
 from engram.kernels.backends.cuda.driver import DriverError, Gpu
-from engram.offload import locking, pinned, quantize_table, to_host
+from engram.offload import locking, quantize_table, to_host
 from tests.modules.small_layers import random_inputs, random_layer
+from tests.pretending import give_traits
 from tests.serving.server import Server
 from tests.serving.watching import device_work
 
@@ -65,7 +66,7 @@ def driver(device, monkeypatch):
     monkeypatch.setattr(locking, "Gpu", driver.open)
     if device.type == "cuda":
         return driver
-    monkeypatch.setattr(pinned, "DEVICE_TYPES", {"cpu"})
+    give_traits(monkeypatch, reads_pinned_memory=True)
     monkeypatch.setattr(locking, "open_driver", lambda: None)
     monkeypatch.setattr(locking, "_as_device_bytes", as_cpu_bytes)
     monkeypatch.setattr(torch.cpu.Stream, "__init__", lambda stream, device: None)

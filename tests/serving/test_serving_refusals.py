@@ -1,16 +1,16 @@
 """Bad input raises on the CPU with the pool as it was. A device asserts, and stays inside the pool."""
 
 import dataclasses
-from unittest.mock import patch
 
 import pytest
 import torch
 
 from engram import Engram
-from engram.functional import assertions
-from engram.functional.pool import checks
+from engram.dispatch.op import bound_lists
+from engram.kernels.pool import checks
 from tests.host_model.calls import ModelError
 from tests.modules.small_layers import VOCAB, random_inputs, random_layer
+from tests.pretending import give_traits, off_the_cpu
 from tests.serving.server import Server
 
 ints = torch.tensor
@@ -128,7 +128,7 @@ def test_a_pool_of_other_sizes_or_a_hook_that_would_be_skipped_is_refused():
 
 @pytest.mark.parametrize("device", ["cuda-model"], indirect=True)
 def test_the_cuda_kernels_assert(device):
-    with patch.object(torch.Tensor, "is_cpu", False):
+    with off_the_cpu():
         serving = Serving()
         serving.step(slots=ints([-1, -1]))
         for call in serving.spoiled_calls():
@@ -146,16 +146,17 @@ def test_the_cuda_kernels_stay_in_bounds_without_their_asserts(device, monkeypat
     serving = Serving()
     for name in "check_request_values", "check_move_values":
         monkeypatch.setattr(checks, name, lambda *_: None)
+    bound_lists.clear()
     for message, call in zip([*BAD_REQUESTS, *BAD_MOVES], serving.spoiled_calls(), strict=True):
         if "at most once" not in message:
             call()
 
 
-@pytest.mark.parametrize(("kinds", "message"), [(set(), "twice"), ({"cpu"}, "number of ones in mask")])
-def test_the_reference_asserts_on_a_gpu_and_on_an_npu(monkeypatch, kinds, message):
+@pytest.mark.parametrize(("has_assert", "message"), [(True, "twice"), (False, "number of ones in mask")])
+def test_the_reference_asserts_on_a_gpu_and_on_an_npu(monkeypatch, has_assert, message):
     monkeypatch.setenv("ENGRAM_BACKEND", "reference")
-    monkeypatch.setattr(assertions, "DEVICE_TYPES_WITHOUT_ASSERT", kinds)
-    with patch.object(torch.Tensor, "is_cpu", False):
+    give_traits(monkeypatch, has_assert=has_assert)
+    with off_the_cpu():
         serving = Serving()
         for call in serving.spoiled_calls():
             with pytest.raises(RuntimeError, match=message):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from engram import EngramPool
-from engram.kernels.pool.contract import AppendSpec, LocateSpec, MixSpec, MoveSpec
+from engram.kernels.pool.contract import AppendSpec, LocateSpec, MoveSpec, PoolMixSpec
 from engram.offload import to_host
 from tests.modules.small_layers import FAMILIES, random_inputs, random_layer
 from tests.oracle import assert_close
@@ -70,7 +70,7 @@ def run_schedules(family, device, examples):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_schedules_on_the_cpu(family, spy):
     run_schedules(family, "cpu", 25)
-    assert set(map(type, spy.loads)) >= {LocateSpec, MoveSpec, AppendSpec if family == "deepseek_v41" else MixSpec}
+    assert set(map(type, spy.loads)) >= {LocateSpec, MoveSpec, AppendSpec if family == "deepseek_v41" else PoolMixSpec}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,11 +1,10 @@
 """Lists what a call would ask of an accelerator."""
 
-from unittest.mock import patch
-
 import torch
 
 from engram.kernels.backends import devices
 from engram.kernels.registry import declaration_of
+from tests.pretending import off_the_cpu
 
 # These only allocate, or make a view.
 _NO_WORK = {
@@ -17,8 +16,8 @@ _NO_WORK = {
 def device_work(call):
     """Our launches and PyTorch's own ops, with the branches of an accelerator. The back end must be behind a spy."""
     spy = devices.backends["cpu"]
-    with patch.object(torch.Tensor, "is_cpu", False):
-        call()  # makes the plans
+    with off_the_cpu():
+        call(), call()  # the second makes the lists
         spy.launches.clear()
         with torch.autograd.profiler.profile() as profile:
             call()

@@ -9,9 +9,9 @@ from torch import bfloat16, float16, float32, float64
 
 from engram.dispatch import first_use
 from engram.kernels.backends import devices
-from engram.kernels.row_adam import rounding
+from engram.kernels.shared import rounding
 from engram.kernels.sinkhorn.contract import BalanceSpec, DescendSpec, MomentumSpec
-from engram.kernels.sinkhorn.launch import StepPlan
+from engram.kernels.sinkhorn.plan import specs
 from tests.conftest import MODELS
 from tests.sinkhorn.oracle import Training, sparse
 
@@ -144,7 +144,7 @@ def test_small_updates_to_16_bits_are_right_on_average_with_the_same_noise_every
 def test_the_kernels_pass_their_first_use_checks(device, width, dtype):
     backend = devices.backend_for(device.type)
     table = torch.empty(1, width, dtype=dtype)
-    for spec in StepPlan(table, table).specs:
+    for spec in specs(table, table):
         first_use.verify(spec, backend.load(spec, table.to(device).device), device)
 
 

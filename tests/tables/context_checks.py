@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 from engram.distributed import context_parallel, shard_table
-from engram.functional.mixer import reference_route
-from engram.modules import mixing
+from engram.kernels.mixer.reference import Formula
+from engram.modules.conv import ShortConv
 from tests.modules.layer_oracle import oracle_layer, oracle_rows
 from tests.modules.small_layers import assert_near, fp64_layer, random_inputs, random_layer
 
@@ -67,7 +67,7 @@ def compare(mesh, layout, lengths, layer, *, run=call, sharded=False, tolerance=
 
 def check_every_split_on_the_fused_kernels(mesh):
     splits = itertools.product(("contiguous", "zigzag"), [LONG[mesh.size()], *SHORT[mesh.size()]], (False, True))
-    with mock.patch.object(mixing, "mix_apart", None), mock.patch.object(reference_route.Formula, "__init__", None):
+    with mock.patch.object(ShortConv, "in_factors", None), mock.patch.object(Formula, "__init__", None):
         for layout, lengths, extras in splits:
             compare(mesh, layout, lengths, fp64_layer(), masked=extras, packed=extras)
 

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from engram.distributed import ignore_tables_in_ddp, ignore_tables_in_fsdp, local_rows, shard_table
-from engram.functional import row_sums
+from engram.kernels.backends import devices
 from engram.optim import RowAdam, Sinkhorn, clip_grad_norm_, for_clipping, split_parameters, table_parameters
 from tests.modules.small_layers import assert_near, empty_layer, random_inputs, random_layer
 from tests.rows.test_step_costs import WAITING
@@ -25,7 +25,7 @@ TWO_ROWS = {"layer_ids": (3,), "max_ngram": 2, "heads_per_ngram": 1, "rows_per_h
 
 
 def as_on_a_device():
-    return mock.patch.object(row_sums, "DEVICE_TYPES_WITHOUT_QUEUE", set())
+    return mock.patch.dict(devices.TRAITS, cpu=devices.TRAITS["cpu"]._replace(has_queue=True))
 
 
 def whole_gradient(weight):

@@ -1,7 +1,8 @@
 """The interface behind which the CPU, CUDA and Ascend kernels stand."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 
@@ -10,6 +11,21 @@ from engram.kernels.contract import Spec
 # Takes the spec's tensors and scalars, and runs on the tensors' device and its current stream, with no sync.
 Kernel = Callable[[Any, Any], None]
 FindKernel = Callable[[Spec, torch.device], Kernel]
+Launch = Callable[[Sequence[int]], None]  # takes the tensors' addresses, with 0 for an absent one
+
+
+@dataclass(frozen=True)
+class NativeKernel:
+    """A back end's own kernel. Unlike a reference, it needs no more of a tensor than its address."""
+
+    bind: Callable[[Any], Launch]  # decides all that follows from the scalars
+
+    def __call__(self, tensors: Any, scalars: Any) -> None:
+        self.bind(scalars)([0 if each is None else each.data_ptr() or refuse_freed(each) for each in tensors])
+
+
+def refuse_freed(tensor: torch.Tensor) -> NoReturn:
+    raise ValueError(f"every tensor must have memory, but the storage of one of shape {list(tensor.shape)} was freed")
 
 
 class KernelUnavailableError(RuntimeError):

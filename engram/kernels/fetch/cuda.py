@@ -5,10 +5,10 @@ from typing import Any
 import tilelang.cuda.language as T
 
 from engram.kernels.backends.cuda.language import PRELUDE, divide, each, macro, zeros
+from engram.kernels.backends.scalars import once
 from engram.kernels.fetch.contract import IN_FLIGHT, LANES, PROBLEM, FetchSpec
-from engram.kernels.pool.blocks import THREADS
-from engram.kernels.pool.cuda import Columns, require
-from engram.kernels.pool.formulas import once
+from engram.kernels.shared.cuda import Columns, require
+from engram.kernels.shared.warps import THREADS
 
 
 @macro

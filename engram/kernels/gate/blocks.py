@@ -6,6 +6,8 @@ never on a call or the GPU, so a row is always summed in the same order.
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from engram.kernels.backends.cuda.limits import VECTOR_BYTES, WARP, resident_blocks
 
 
@@ -50,9 +52,12 @@ def aligned_lanes(spec: Any) -> int | None:
     return None if spec.hidden_size % lanes else lanes
 
 
-def default_workers(sms: int, hc_mult: int, width: int, itemsize: int) -> int:
-    """As many as keep all of the backward's blocks resident at once."""
-    shape = shape_for(width, itemsize)
+def default_workers(sms: int, x: Tensor, kv: Tensor, weight: Tensor) -> int:
+    """As many as keep all of the backward's blocks resident at once. The tensors have not been checked yet."""
+    if weight.ndim != 2 or not weight.numel():
+        return sms
+    hc_mult, width = weight.shape
+    shape = shape_for(width, 2 if x.element_size() == kv.element_size() == 2 else 4)
     return max(sms * resident_blocks(shape.threads, shape.backward_registers) // hc_mult, 1)
 
 

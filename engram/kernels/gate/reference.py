@@ -4,35 +4,16 @@ Shapes: `x`, `k` and `go` are `[*, H, D]`, `v` is `[*, D]`, `w` is `[H, D]` and 
 dtype of `w`, which is the compute dtype.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from einops import reduce
 from torch import Tensor
 
+from engram.kernels.contract import compute_dtype
 from engram.kernels.gate import contract as c
-from engram.kernels.weights.reference import fused_weight
-
-
-class Statistics(NamedTuple):
-    """Each `[*, H]`, and zero for a masked token."""
-
-    dot: Tensor
-    gate: Tensor
-    rstd_x: Tensor
-    rstd_k: Tensor
-
-
-def select(mask: Tensor | None, applied: Tensor, masked: Tensor | float) -> Tensor:
-    """`mask` covers the leading axes."""
-    if mask is None:
-        return applied
-    return torch.where(mask.bool().reshape(*mask.shape, *[1] * (applied.dim() - mask.dim())), applied, masked)
-
-
-def inverse_rms(rows: Tensor, eps: float, real: torch.dtype) -> Tensor:
-    # The derivative of `rsqrt` goes through its cube, which leaves fp32's range much sooner.
-    return 1 / (rows.to(real).square().mean(-1) + eps).sqrt()
+from engram.kernels.gate.plan import BackwardInputs, BackwardOptions, Inputs, Options, Statistics, token_rank
+from engram.kernels.shared.reference import fused_weight, inverse_rms, select
 
 
 def statistics(x: Tensor, k: Tensor, w: Tensor, mask: Tensor | None, eps: float, clamp: float) -> Statistics:
@@ -96,7 +77,28 @@ def as_streams(x: Tensor, kv: Tensor, value: Tensor | None, w: Tensor, rank: int
     return x.reshape(*tokens, hc_mult, width), kv.reshape(*tokens, hc_mult, width), value
 
 
-def forward_kernel(spec: c.GateForwardSpec, t: c.GateForwardTensors, s: c.GateForwardScalars) -> None:
+def forward(t: Inputs, o: Options) -> tuple[Tensor, ...]:
+    """This and the next give what their plans do."""
+    real = compute_dtype(t.x.dtype, t.kv.dtype)
+    w = t.weight.to(real) if t.weight_embed is None else fused_weight(t.weight, t.weight_embed, o.zero_centered, real)
+    x, k, v = as_streams(t.x, t.kv, t.value, w, token_rank(t))
+    stats = statistics(x, k, w, t.mask, o.eps, o.clamp)
+    out = output(x, v, stats.gate, t.mask, o.residual)
+    return out.reshape(t.x.shape).contiguous(), *[each.detach() for each in stats]
+
+
+def backward(t: BackwardInputs, stats: Statistics, o: BackwardOptions) -> tuple[Tensor | None, ...]:
+    w = t.weight.to(stats.dot.dtype)
+    x, k, v = as_streams(t.x, t.kv, t.value, w, stats.dot.dim() - 1)
+    grad_x, grad_kv, grad_v, grad_w = gradients(t.grad_out.reshape(x.shape), x, k, v, w, t.mask, stats, *o[:2])
+    if t.value is None:
+        grad_kv = torch.cat([grad_kv, grad_v.unsqueeze(-2)], -2)
+    grad_x, grad_kv = grad_x.reshape(t.x.shape), grad_kv.reshape(t.kv.shape)
+    grads = grad_x.to(x.dtype), grad_kv.to(k.dtype), grad_v.to(k.dtype), grad_w.unsqueeze(0)
+    return tuple([grad if want else None for grad, want in zip(grads, o.wanted, strict=True)])
+
+
+def forward_kernel(spec: c.GateForwardSpec, t: Any, s: Any) -> None:
     x, k, v, mask = _inputs(spec, t, s)
     w = t.weight if t.weight_embed is None else fused_weight(t.weight, t.weight_embed, bool(s.shift), spec.real)
     stats = statistics(x, k, w, mask, s.eps, s.clamp)
@@ -105,7 +107,7 @@ def forward_kernel(spec: c.GateForwardSpec, t: c.GateForwardTensors, s: c.GateFo
         _fill(target, values)
 
 
-def backward_kernel(spec: c.GateBackwardSpec, t: c.GateBackwardTensors, s: c.GateBackwardScalars) -> None:
+def backward_kernel(spec: c.GateBackwardSpec, t: Any, s: Any) -> None:
     x, k, v, mask = _inputs(spec, t, s)
     go = _rows(spec, s, t.grad_out, s.grad_out_outer, s.grad_out_inner, s.grad_out_stream)
     stats = Statistics(*(each.view(x.shape[:3]) for each in (t.dot, t.gate, t.rstd_x, t.rstd_k)))

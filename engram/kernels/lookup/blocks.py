@@ -3,7 +3,6 @@
 from typing import Any
 
 from engram.kernels.backends.cuda.limits import resident_blocks
-from engram.kernels.lookup.contract import DecodeScalars, LookupScalars
 
 THREADS, REGISTERS = 256, 64
 LANES = 8  # units in an aligned vector
@@ -19,10 +18,12 @@ def _blocks_for(slots: int, width: int, sms: int) -> int:
     return max(fewest, min(one_turn_each, fewest + -fewest % wave))
 
 
-def lookup_blocks(spec: Any, s: LookupScalars, sms: int) -> int:
+def lookup_blocks(spec: Any, s: Any, sms: int) -> int:
     """With `seq_idx`, each sequence has one more block, which numbers its segments."""
-    return s.batch * bool(s.seq_words) + _blocks_for(s.batch * s.length * s.heads, s.width, sms)
+    return s.batch * bool(s.seq_words) + _blocks_for(
+        s.batch * s.length * (s.order - 1) * s.heads_per_order, s.width, sms
+    )
 
 
-def decode_blocks(spec: Any, s: DecodeScalars, sms: int) -> int:
+def decode_blocks(spec: Any, s: Any, sms: int) -> int:
     return _blocks_for(s.table_rows, s.width, sms)

@@ -9,25 +9,23 @@ Two kinds of tensor have another dtype than their operand, so that one build ser
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from engram.kernels.contract import Access, Grid, Operand, Spec, Stride
+from engram.kernels.contract import INT, STRIDE, WRITE, Grid, Operand, Spec
 from engram.kernels.lookup.formats import FORMATS, PLAIN
 
 # In place of an id: a token that is masked, or lies before the start.
 NO_TOKEN = -1
 # What a device says when it stops.
 PROBLEM = "input_ids holds an id outside the vocabulary, or the buffers of layer.hasher were cast or averaged"
+ROUNDED = (
+    "hasher.multipliers must hold exact int64 values, but was cast or averaged, so every n-gram would read a wrong "
+    "row. Keep buffers out of averages (use_buffers=False) and casts (buffer_dtype=None). To mend this layer, call "
+    "layer.hasher.load_state_dict(original.hasher.state_dict())."
+)
 
-_Longs = Annotated[Tensor | None, Operand(torch.int64)]
-_Words = Annotated[Tensor | None, Operand(torch.int32)]
-_Table = Annotated[Tensor | None, Operand("stored_unit", vectors=True)]
-_Scales = Annotated[Tensor | None, Operand("scale_unit")]
-_Factor = Annotated[Tensor | None, Operand(torch.float32)]
-_Values = Annotated[Tensor | None, Operand("decoded_unit", Access.WRITE, vectors=True)]
 # Hashing one row takes about as long as moving this many units.
 _COST_OF_A_HASH = 16
 
@@ -36,6 +34,13 @@ _COST_OF_A_HASH = 16
 class _StoredSpec(Spec):
     stored: str = PLAIN  # or a key of `FORMATS`
     decoded_unit: torch.dtype = torch.int16
+
+    table = Operand("stored_unit", vectors=True)  # [table_rows, head_dim]; or with the next two, a `formats.Encoded`
+    scales = Operand("scale_unit")
+    factor = Operand(torch.float32)
+    values = Operand("decoded_unit", WRITE, vectors=True)  # a row of `head_dim` for each row that is read
+    table_rows = INT  # 0: no `table`, and no `values`
+    width = STRIDE
 
     @property
     def stored_unit(self) -> torch.dtype:
@@ -52,60 +57,6 @@ class _StoredSpec(Spec):
         return [cls(name, each.decoded_dtype(dtype)) for name, each in FORMATS.items()]
 
 
-class LookupTensors(NamedTuple):
-    ids: _Words  # [B, S]
-    mask: Annotated[Tensor | None, Operand(torch.bool)]  # [B, S]
-    seq_idx: _Words  # [B, S]
-    history: _Longs  # [B, n - 1]: the ids before the first, or `NO_TOKEN`
-    previous: _Longs  # [B, 1]: the `seq_idx` before the first
-    multipliers: _Longs  # [n]
-    primes: _Longs  # [heads]
-    offsets: _Longs  # [heads]
-    token_map: _Longs  # [vocab_size]
-    table: _Table  # [table_rows, head_dim]; or with the next two, a `formats.Encoded`
-    scales: _Scales
-    factor: _Factor
-    rows: Annotated[Tensor, Operand(torch.int64, Access.WRITE)]  # [B, S, heads]
-    values: _Values  # [B, S, heads · head_dim], with `table`
-    # [B, n - 1 + S], with `history`: the history, then the ids, or `NO_TOKEN` where masked
-    joined: Annotated[Tensor | None, Operand(torch.int64, Access.WRITE)]
-    # [B, S], with `seq_idx`: how often it has changed so far
-    segment: Annotated[Tensor | None, Operand(torch.int32, Access.WRITE)]
-    # [B·S + heads]: whether each token is masked or in the vocabulary, then whether each head's constants are intact
-    sound: Annotated[Tensor | None, Operand(torch.bool, Access.WRITE)]
-
-
-class LookupScalars(NamedTuple):
-    batch: int
-    length: int
-    order: int  # n
-    heads_per_order: int
-    vocab_size: int
-    pad_id: int
-    cut_at_pad: int
-    ids_words: int
-    ids_outer: int
-    ids_inner: int
-    has_mask: int
-    mask_outer: int
-    mask_inner: int
-    seq_words: int  # 0: no `seq_idx`
-    seq_outer: int
-    seq_inner: int
-    has_history: int
-    history_outer: int
-    has_previous: int
-    has_map: int
-    has_sound: int
-    table_rows: int  # 0: no `table`
-    width: Stride
-
-    @property
-    def heads(self) -> int:
-        return (self.order - 1) * self.heads_per_order
-
-
-@dataclass(frozen=True)
 class LookupSpec(_StoredSpec):
     """Hashes each token's n-grams, and gathers their rows if there is a table.
 
@@ -118,31 +69,26 @@ class LookupSpec(_StoredSpec):
     The CPU always has `sound`. Without it, a kernel fails a device-side assert instead, which costs no sync.
     """
 
-    Tensors = LookupTensors
-    Scalars = LookupScalars
+    ids = Operand(torch.int32, strides=("outer", "inner"), flag="ids_words")  # this and the next two: [B, S]
+    mask = Operand(torch.bool, strides=("outer", "inner"), flag="has_mask")
+    seq_idx = Operand(torch.int32, strides=("outer", "inner"), flag="seq_words")
+    history = Operand(torch.int64, strides=("outer",), flag="has_history")  # [B, n - 1]: ids before the first
+    previous = Operand(torch.int64, flag="has_previous")  # [B, 1]: the `seq_idx` before the first
+    multipliers = primes = offsets = Operand(torch.int64)  # [n], [heads] and [heads]
+    token_map = Operand(torch.int64, flag="has_map")  # [vocab_size]
+    rows = Operand(torch.int64, WRITE)  # [B, S, heads]
+    joined = Operand(torch.int64, WRITE)  # [B, n - 1 + S], with `history`: it, then the ids, or `NO_TOKEN` where masked
+    segment = Operand(torch.int32, WRITE)  # [B, S], with `seq_idx`: how often it has changed so far
+    # [B·S + heads]: whether each token is masked or in the vocabulary, then whether each head's constants are intact
+    sound = Operand(torch.bool, WRITE, flag="has_sound")
+    batch = length = order = heads_per_order = vocab_size = pad_id = cut_at_pad = INT
 
-    def grid(self, scalars: LookupScalars) -> Grid:
-        return Grid(scalars.batch * scalars.length, scalars.heads * (scalars.width + _COST_OF_A_HASH))
+    def grid(self, s: Any) -> Grid:
+        return Grid(s.batch * s.length, (s.order - 1) * s.heads_per_order * (s.width + _COST_OF_A_HASH))
 
 
-class DecodeTensors(NamedTuple):
-    table: _Table
-    scales: _Scales
-    factor: _Factor
-    values: _Values  # [table_rows, head_dim]
-
-
-class DecodeScalars(NamedTuple):
-    table_rows: int
-    width: Stride
-
-
-@dataclass(frozen=True)
 class DecodeSpec(_StoredSpec):
     """Decodes every row of `table`."""
 
-    Tensors = DecodeTensors
-    Scalars = DecodeScalars
-
-    def grid(self, scalars: DecodeScalars) -> Grid:
-        return Grid(scalars.table_rows, scalars.width)
+    def grid(self, s: Any) -> Grid:
+        return Grid(s.table_rows, s.width)

@@ -1,14 +1,13 @@
 """A worker hashes its share of the tokens, and then gathers their rows, asking for each well before it is read."""
-# mypy: disable-error-code="valid-type"
 
-from types import SimpleNamespace
 from typing import Any
 
 import tilelang.cpu.language as T
 import torch
 
 from engram.kernels.backends import Expr
-from engram.kernels.backends.cpu.simd import Rows, memory, pinned, program, share, sweep, vector_type
+from engram.kernels.backends.cpu.simd import Rows, share, sweep, vector_type
+from engram.kernels.backends.scalars import once
 from engram.kernels.lookup import formulas
 from engram.kernels.lookup.contract import DecodeSpec, LookupSpec
 from engram.kernels.lookup.formats import E2M1, E4M3, FORMATS, PLAIN, ROW
@@ -67,10 +66,10 @@ class _QuantizedRows:
 
     def __init__(self, spec: Any, a: Any) -> None:
         self._kind = kind = FORMATS[spec.stored]
-        self._width, self._bytes, self._scales = a.width, pinned(T.truncdiv(a.width, kind.values_per_byte)), a.scales
+        self._width, self._bytes, self._scales = a.width, once(T.truncdiv(a.width, kind.values_per_byte)), a.scales
         self._codes = Rows(torch.float32, torch.uint8, a.table, 0, self._bytes)
         self._values = Rows(torch.float32, spec.decoded_unit, a.values, 0, a.width)
-        blocks = pinned(formulas.scale_index(kind, a.width, 1, 0)) if kind.block else 0
+        blocks = once(formulas.scale_index(kind, a.width, 1, 0)) if kind.block else 0
         self._scale_rows = Rows(torch.float32, spec.scale_unit, a.scales, 0, blocks)
         self._factor = _once(a.factor[0]) if kind.has_factor else T.float32(1)
         self._code, self._palettes = _CODES[kind.code], None
@@ -100,7 +99,7 @@ class _QuantizedRows:
                 self.mix(0, self._row_scale)
             places = (each.address(0) for each in (self._values[slot], self._codes[row], self._scale_rows[row]))
             paint = f"paint<{self._code}, {self._kind.block}>"
-            done = pinned(T.call_extern("int64", paint, *places, self._palettes, self._width))
+            done = once(T.call_extern("int64", paint, *places, self._palettes, self._width))
         sweep((done, self._width), _decode, self, row, self._values[slot])
 
     def mix(self, index: Expr, scale: Expr) -> None:
@@ -144,8 +143,8 @@ def _report(a: Any, index: Expr, holds: Expr) -> None:
 
 @T.macro
 def _hash_token(a: Any, token: Expr, heads: Expr) -> None:
-    b = pinned(T.truncdiv(token, a.length))
-    t = pinned(token - b * a.length)
+    b = once(T.truncdiv(token, a.length))
+    t = once(token - b * a.length)
     _report(a, token, formulas.token_at(a, b, t)[1])
     formulas.join(a, b, t)
     if t == 0 and a.seq_words != 0:
@@ -163,9 +162,9 @@ def _hash_token(a: Any, token: Expr, heads: Expr) -> None:
 
 
 @T.macro
-def _look_up(spec: LookupSpec, a: Any) -> None:
+def lookup(spec: LookupSpec, a: Any) -> None:
     tokens = a.batch * a.length
-    heads = pinned((a.order - 1) * a.heads_per_order)
+    heads = once((a.order - 1) * a.heads_per_order)
     if a.worker == 0:
         for head in T.serial(heads):
             _report(a, tokens + head, formulas.is_intact(a, head))
@@ -176,79 +175,14 @@ def _look_up(spec: LookupSpec, a: Any) -> None:
         table = _reader(spec, a)
         for index in T.serial((end - first) * heads):
             slot = first * heads + index
-            table.prefetch_start(pinned(a.rows[T.min(slot + _STARTS_AHEAD, end * heads - 1)]))
-            table.prefetch(pinned(a.rows[T.min(slot + _ROWS_AHEAD, end * heads - 1)]))
-            table.read(pinned(a.rows[slot]), slot)
+            table.prefetch_start(once(a.rows[T.min(slot + _STARTS_AHEAD, end * heads - 1)]))
+            table.prefetch(once(a.rows[T.min(slot + _ROWS_AHEAD, end * heads - 1)]))
+            table.read(once(a.rows[slot]), slot)
 
 
-def lookup(spec: LookupSpec) -> Any:
-    @program
-    def main(
-        ids: memory(torch.int32),
-        mask: memory(torch.bool),
-        seq_idx: memory(torch.int32),
-        history: memory(torch.int64),
-        previous: memory(torch.int64),
-        multipliers: memory(torch.int64),
-        primes: memory(torch.int64),
-        offsets: memory(torch.int64),
-        token_map: memory(torch.int64),
-        table: memory(spec.stored_unit),
-        scales: memory(spec.scale_unit),
-        factor: memory(torch.float32),
-        rows: memory(torch.int64),
-        values: memory(spec.decoded_unit),
-        joined: memory(torch.int64),
-        segment: memory(torch.int32),
-        sound: memory(torch.bool),
-        batch: T.int64,
-        length: T.int64,
-        order: T.int64,
-        heads_per_order: T.int64,
-        vocab_size: T.int64,
-        pad_id: T.int64,
-        cut_at_pad: T.int64,
-        ids_words: T.int64,
-        ids_outer: T.int64,
-        ids_inner: T.int64,
-        has_mask: T.int64,
-        mask_outer: T.int64,
-        mask_inner: T.int64,
-        seq_words: T.int64,
-        seq_outer: T.int64,
-        seq_inner: T.int64,
-        has_history: T.int64,
-        history_outer: T.int64,
-        has_previous: T.int64,
-        has_map: T.int64,
-        has_sound: T.int64,
-        table_rows: T.int64,
-        width: T.int64,
-        worker: T.int64,
-        workers: T.int64,
-    ) -> None:
-        with T.Kernel(1):
-            _look_up(spec, SimpleNamespace(**locals()))
-
-    return main
-
-
-def decode(spec: DecodeSpec) -> Any:
-    @program
-    def main(
-        table: memory(spec.stored_unit),
-        scales: memory(spec.scale_unit),
-        factor: memory(torch.float32),
-        values: memory(spec.decoded_unit),
-        table_rows: T.int64,
-        width: T.int64,
-        worker: T.int64,
-        workers: T.int64,
-    ) -> None:
-        with T.Kernel(1):
-            stored = _reader(spec, SimpleNamespace(**locals()))
-            first, end = share(table_rows, worker, workers)
-            for row in T.serial(end - first):
-                stored.read(first + row, first + row)
-
-    return main
+@T.macro
+def decode(spec: DecodeSpec, a: Any) -> None:
+    stored = _reader(spec, a)
+    first, end = share(a.table_rows, a.worker, a.workers)
+    for row in T.serial(end - first):
+        stored.read(first + row, first + row)

@@ -9,6 +9,7 @@ import tilelang.language as T
 import torch
 
 from engram.kernels.backends import Expr
+from engram.kernels.backends.scalars import integer
 from engram.kernels.lookup.contract import NO_TOKEN
 from engram.kernels.lookup.formats import E8M0, ROW, Format
 
@@ -20,16 +21,6 @@ def _clamp(value: Expr, least: int, most: Expr) -> Expr:
 def _wrapping_product(left: Expr, right: Expr) -> Expr:
     """As PyTorch's. A signed overflow would be undefined."""
     return T.cast(T.cast(left, "uint64") * T.cast(right, "uint64"), "int64")
-
-
-@T.macro
-def integer(words: Any, count: Expr, at: Expr) -> Expr:
-    """An int32, or a little-endian int64."""
-    value = T.alloc_var("int64")
-    value = T.cast(words[at], "int64")
-    if count == 2:
-        value = (value & T.int64(0xFFFFFFFF)) | (T.cast(words[at + 1], "int64") * T.int64(1 << 32))
-    return value
 
 
 @T.macro
@@ -63,9 +54,9 @@ def starts_segment(a: Any, b: Expr, t: Expr) -> Expr:
     differs = T.alloc_var("int32")
     differs = 0
     if a.seq_words != 0 and t >= 0:
-        own = integer(a.seq_idx, a.seq_words, b * a.seq_outer + t * a.seq_inner)
+        own = integer(a.seq_idx, a.seq_words, b * a.seq_idx_outer + t * a.seq_idx_inner)
         if t > 0:
-            before = integer(a.seq_idx, a.seq_words, b * a.seq_outer + (t - 1) * a.seq_inner)
+            before = integer(a.seq_idx, a.seq_words, b * a.seq_idx_outer + (t - 1) * a.seq_idx_inner)
             differs = T.cast(own != before, "int32")
         elif a.has_previous != 0:
             differs = T.cast(own != a.previous[b], "int32")

@@ -80,7 +80,7 @@ def _are_intact(multipliers: Tensor, primes: Tensor, offsets: Tensor, table_rows
     return (fits.view(len(odd), -1) & odd.unsqueeze(1)).flatten()
 
 
-def lookup_kernel(spec: contract.LookupSpec, t: Any, s: contract.LookupScalars) -> None:
+def lookup_kernel(spec: contract.LookupSpec, t: Any, s: Any) -> None:
     ids, safe = given_and_safe(t.ids, t.mask, s.vocab_size)
     sound = torch.cat([(ids == safe).flatten(), _are_intact(t.multipliers, t.primes, t.offsets, s.table_rows)])
     if t.sound is None:
@@ -110,5 +110,5 @@ def select_rows(table: Encoded, rows: Tensor) -> Encoded:
     return Encoded(table.codes.index_select(0, rows), scales, table.factor)
 
 
-def decode_kernel(spec: contract.DecodeSpec, t: Any, s: contract.DecodeScalars) -> None:
+def decode_kernel(spec: contract.DecodeSpec, t: Any, s: Any) -> None:
     t.values.copy_(FORMATS[spec.stored].decode(Encoded(t.table, t.scales, t.factor)))

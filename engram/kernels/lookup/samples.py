@@ -5,15 +5,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from engram.kernels.backends.interface import FindKernel
-from engram.kernels.lookup import contract, launch
+from engram.kernels.lookup import contract, plan
 from engram.kernels.lookup.formats import FORMATS, PLAIN, Encoded
 from engram.kernels.samples import Samples
 
 _VOCAB, _PRIMES, _WIDTH = 11, (5, 7, 11, 13, 17, 19), 48
 
 
-def lookup(spec: contract.LookupSpec, find: FindKernel, draw: Samples) -> Iterable[Tensor]:
+def lookup(spec: contract.LookupSpec, draw: Samples) -> Iterable[Tensor]:
     primes = torch.tensor(_PRIMES, device=draw.device)
     multipliers = draw.integers(torch.int64, 4, below=2**58) * 2 + 1
     rows = sum(_PRIMES)
@@ -23,7 +22,7 @@ def lookup(spec: contract.LookupSpec, find: FindKernel, draw: Samples) -> Iterab
         else _draw(spec.stored, rows, draw)
     )
     ids = draw.integers(torch.int64, 1, 1, below=_VOCAB)
-    inputs = launch.Inputs(ids, None, None, None, None, multipliers, primes, primes.cumsum(0) - primes, None, *table)
+    inputs = plan.Inputs(ids, None, None, None, None, multipliers, primes, primes.cumsum(0) - primes, None, *table)
     calls = [(inputs, False)]
     if draw.many:
         shape = 2, 45
@@ -37,13 +36,13 @@ def lookup(spec: contract.LookupSpec, find: FindKernel, draw: Samples) -> Iterab
         )
         calls = [(full, False), (full._replace(ids=full.ids.int()), True)]
     for inputs, cut_at_pad in calls:
-        options = launch.Options(_VOCAB, 3, cut_at_pad, spec.decoded_unit)
-        found, sound = launch.LookupPlan(inputs, options, False).run(find, inputs)
+        options = plan.Options(_VOCAB, 3, cut_at_pad, spec.decoded_unit)
+        found, sound = plan.look_up(draw, inputs, options, False)
         yield from (_bits(each) for each in (*found, sound) if each is not None)
 
 
-def decode(spec: contract.DecodeSpec, find: FindKernel, draw: Samples) -> Iterable[Tensor]:
-    return [_bits(launch.decode(find, _draw(spec.stored, 300 if draw.many else 1, draw), spec.decoded_unit))]
+def decode(spec: contract.DecodeSpec, draw: Samples) -> Iterable[Tensor]:
+    return [_bits(plan.decode(draw, _draw(spec.stored, 300 if draw.many else 1, draw), spec.decoded_unit))]
 
 
 def _draw(stored: str, rows: int, draw: Samples) -> Encoded:

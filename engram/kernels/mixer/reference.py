@@ -9,8 +9,11 @@ import torch.nn.functional as F
 from einops import rearrange, reduce
 from torch import Tensor
 
+from engram.kernels.contract import compute_dtype
 from engram.kernels.gate import reference as gate
-from engram.kernels.gate.reference import Statistics, select
+from engram.kernels.gate.plan import Statistics
+from engram.kernels.mixer.plan import Inputs, Options
+from engram.kernels.shared.reference import fused_weight, select, weight_gradients
 
 
 def taps_of(norm_weight: Tensor, conv_weight: Tensor, zero_centered: bool, real: torch.dtype) -> Tensor:
@@ -40,6 +43,12 @@ def own(tensor: Tensor, past: int) -> Tensor:
 def convolve(n: Tensor, taps: Tensor, segment: Tensor | None, dilation: int) -> Tensor:
     seen = delayed(n, segment, len(taps), dilation)
     return sum((tap * each for tap, each in zip(taps[1:], seen[1:], strict=True)), taps[0] * seen[0])
+
+
+def short_conv(u: Tensor, x: Tensor | None, n: Tensor, taps: Tensor, segment: Tensor | None, dilation: int) -> Tensor:
+    """`x + u + SiLU(conv(n))`, `[B, S, H, D]`. `n`, which is `RMSNorm(u)`, and `segment` have the history in front."""
+    out = u + F.silu(own(convolve(n, taps, segment, dilation), n.shape[1] - u.shape[1]))
+    return (out if x is None else x + out).to(u.dtype)
 
 
 def delayed(n: Tensor, segment: Tensor | None, kernel_size: int, dilation: int) -> list[Tensor]:
@@ -110,3 +119,54 @@ def score_gradients(
 def _for_each_stream(v: Tensor, c: Tensor) -> Tensor:
     """`[B, past + S, H, D]`, with zeros where `c` is zero."""
     return select(c != 0, v.to(c.dtype).unsqueeze(-2).expand(*c.shape, -1), 0)
+
+
+class Formula:
+    """The whole mixer, for `torch.func`, second derivatives and portable exports.
+
+    It holds what both directions need. A backward pass computes it again: a second derivative runs through it.
+    """
+
+    def __init__(self, inputs: Inputs, options: Options) -> None:
+        self._inputs, self._options = inputs, options
+        real, centered = compute_dtype(inputs.x.dtype, inputs.kv.dtype), options.zero_centered
+        self._w = fused_weight(inputs.weight_hidden, inputs.weight_embed, centered, real)
+        self._taps = taps_of(inputs.norm_weight, inputs.conv_weight, centered, real)
+        x, k, v = self._rows = gate.as_streams(inputs.x, inputs.kv, inputs.value, self._w, 2)
+        self._stats = gate.statistics(x, k, self._w, inputs.mask, options.eps, options.clamp)
+        self._r = gated_inverse_rms(self._stats.gate, v, inputs.mask, options.conv_eps)
+        c = self._c = self._stats.gate * self._r
+        if inputs.past_value is not None and inputs.past_scale is not None:
+            v, c = torch.cat([inputs.past_value, v], 1), torch.cat([inputs.past_scale, c], 1)
+        self._mixed = v, self._stats.gate, c, self._taps, inputs.segment, options.dilation
+
+    def forward(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The output, the gate and the scale."""
+        x = self._inputs.x
+        out = mix(self._rows[0] if self._options.residual else None, *self._mixed)
+        return out.reshape(x.shape).to(x.dtype, copy=True), self._stats.gate.detach(), self._c
+
+    def backward(self, grad_out: Tensor, grad_scale: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, options, past = self._inputs, self._options, self._inputs.past()
+        go = grad_out.reshape(self._rows[0].shape)
+        part, terms, grad_taps = mix_gradients(go, *self._mixed)
+        go_dot_v, all_grad_c = terms.sum(-1).unbind()
+        grad_c = own(all_grad_c, past) if grad_scale is None else own(all_grad_c, past) + grad_scale
+        grad_x, grad_k, grad_v, grad_w = score_gradients(
+            go if options.residual else None,
+            self._rows,
+            self._w,
+            inputs.mask,
+            (self._stats, self._r, self._c),
+            (own(part, past), own(go_dot_v, past), grad_c),
+            options.clamp,
+            options.conv_eps,
+        )
+        grad_k = grad_k.reshape(*inputs.kv.shape[:2], self._w.numel())
+        return (
+            grad_x.reshape(inputs.x.shape),
+            *((torch.cat([grad_k, grad_v], -1), None) if inputs.value is None else (grad_k, grad_v)),
+            *weight_gradients(grad_w, inputs.weight_hidden, inputs.weight_embed, options.zero_centered),
+            *conv_weight_gradients(grad_taps, inputs.norm_weight, inputs.conv_weight, options.zero_centered),
+            *((None, None) if inputs.past_value is None else (part[:, :past], all_grad_c[:, :past])),
+        )

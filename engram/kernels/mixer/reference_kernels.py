@@ -8,12 +8,13 @@ from einops import reduce
 from torch import Tensor
 
 from engram.kernels.gate import reference as gate
+from engram.kernels.gate.plan import Statistics
 from engram.kernels.mixer import contract as c
 from engram.kernels.mixer import reference
-from engram.kernels.weights.reference import fused_weight, weight_gradients
+from engram.kernels.shared.reference import fused_weight, weight_gradients
 
 
-def score(spec: c.ScoreSpec, t: c.ScoreTensors, s: c.ScoreScalars) -> None:
+def score(spec: c.ScoreSpec, t: Any, s: Any) -> None:
     x, k, v = _scored_rows(spec, t, s)
     t.fused.copy_(fused_weight(t.weight_hidden, t.weight_embed, bool(s.shift), spec.real))
     t.taps.copy_(reference.taps_of(t.norm_weight, t.conv_weight, bool(s.shift), spec.real))
@@ -24,13 +25,13 @@ def score(spec: c.ScoreSpec, t: c.ScoreTensors, s: c.ScoreScalars) -> None:
     t.statistics.copy_(torch.stack([dot, rstd_x, rstd_k, r]))
 
 
-def mix(spec: c.MixSpec, t: c.MixTensors, s: c.MixScalars) -> None:
+def mix(spec: c.MixSpec, t: Any, s: Any) -> None:
     x = None if t.x is None else _streams(spec, t.x, t.gate, s.x_outer, s.x_inner, s.x_stream)
     out = reference.mix(x, _value(spec, t, s), t.gate, t.scale, t.taps, t.segment, spec.dilation)
     t.out.copy_(out.reshape(t.out.shape))
 
 
-def mix_backward(spec: c.MixBackwardSpec, t: c.MixBackwardTensors, s: c.MixBackwardScalars) -> None:
+def mix_backward(spec: c.MixBackwardSpec, t: Any, s: Any) -> None:
     go = _streams(spec, t.grad_out, t.gate, s.grad_out_outer, s.grad_out_inner, s.grad_out_stream)
     v = _value(spec, t, s)
     part, terms, grad_taps = reference.mix_gradients(go, v, t.gate, t.scale, t.taps, t.segment, spec.dilation)
@@ -40,11 +41,11 @@ def mix_backward(spec: c.MixBackwardSpec, t: c.MixBackwardTensors, s: c.MixBackw
     t.partial.zero_()[0].copy_(grad_taps)
 
 
-def score_backward(spec: c.ScoreBackwardSpec, t: c.ScoreBackwardTensors, s: c.ScoreBackwardScalars) -> None:
+def score_backward(spec: c.ScoreBackwardSpec, t: Any, s: Any) -> None:
     go, strides = t.grad_out, (s.grad_out_outer, s.grad_out_inner, s.grad_out_stream)
     go = None if go is None else _streams(spec, go, t.scale, *strides)
     dot, rstd_x, rstd_k, r = t.statistics
-    scalars = gate.Statistics(dot, t.scale / r, rstd_x, rstd_k), r, t.scale
+    scalars = Statistics(dot, t.scale / r, rstd_x, rstd_k), r, t.scale
     go_dot_v, grad_c = t.sums[:, :, s.past :].sum(-1)
     from_mix = t.grad_value_part[:, s.past :], go_dot_v, grad_c
     grad_x, grad_k, grad_v, grad_w = reference.score_gradients(
@@ -57,7 +58,7 @@ def score_backward(spec: c.ScoreBackwardSpec, t: c.ScoreBackwardTensors, s: c.Sc
     t.partial.zero_()[0].copy_(grad_w)
 
 
-def reduce_weights(spec: c.ReduceSpec, t: c.ReduceTensors, s: c.ReduceScalars) -> None:
+def reduce_weights(spec: c.ReduceSpec, t: Any, s: Any) -> None:
     grads = (
         *weight_gradients(t.fused_partial.sum(0), t.weight_hidden, t.weight_embed, bool(s.shift)),
         *reference.conv_weight_gradients(t.taps_partial.sum(0), t.norm_weight, t.conv_weight, bool(s.shift)),

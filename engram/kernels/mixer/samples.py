@@ -6,42 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engram.kernels.backends.interface import FindKernel, Kernel
-from engram.kernels.contract import Access, Spec
-from engram.kernels.mixer import contract, launch, reference_kernels
+from engram.kernels.contract import WRITE, Spec
+from engram.kernels.mixer import contract, plan
 from engram.kernels.samples import WORKERS, Samples
 
-REFERENCES: dict[type[Spec], Any] = {
-    contract.ScoreSpec: reference_kernels.score,
-    contract.MixSpec: reference_kernels.mix,
-    contract.MixBackwardSpec: reference_kernels.mix_backward,
-    contract.ScoreBackwardSpec: reference_kernels.score_backward,
-    contract.ReduceSpec: reference_kernels.reduce_weights,
-}
 
-
-def run(spec: Spec, find: FindKernel, draw: Samples) -> Iterable[Tensor]:
+def run(spec: Spec, draw: Samples) -> Iterable[Tensor]:
     """All that the kernel for `spec` writes. What the spec leaves open is chosen here."""
-    written: list[Tensor] = []
-
-    def find_stage(stage: Spec, device: torch.device) -> Kernel:
-        def kernel(tensors: Any, scalars: Any) -> None:
-            if stage != spec:
-                return REFERENCES[type(stage)](stage, tensors, scalars)
-            find(spec, device)(tensors, scalars)
-            for name, operand in spec.operands().items():
-                if operand.access is Access.WRITE:
-                    written.extend(_apart(name, getattr(tensors, name)))
-
-        return kernel
-
     inputs, options = _draw_inputs(vars(spec), draw)
-    _, saved = launch.ForwardPlan(inputs, options).run(find_stage, inputs)
-    if not written:
+    saved = plan.Saved._make(plan.forward(draw, inputs, options)[1:])
+    if spec.Tensors not in draw.launched:
         grad_out = draw.strided(draw.floats(inputs.x.dtype, *inputs.x.shape, mean=1.5, scale=1 / 64), axis=0)
         unrounded = isinstance(spec, contract.ReduceSpec) and spec.grad_dtype is not spec.weight_dtype
-        launch.BackwardPlan(grad_out, inputs, options, True, unrounded).run(find_stage, grad_out, None, inputs, saved)
-    return written
+        plan.backward(draw, grad_out, None, saved, inputs, True, options, unrounded)
+    written = [name for name, operand in spec.operands().items() if operand.access is WRITE]
+    return [piece for name in written for piece in _apart(name, getattr(draw.launched[spec.Tensors], name))]
 
 
 def _apart(name: str, tensor: Tensor) -> Iterable[Tensor]:
@@ -51,7 +30,7 @@ def _apart(name: str, tensor: Tensor) -> Iterable[Tensor]:
     return tensor.unbind() if name in ("statistics", "sums") else [tensor]
 
 
-def _draw_inputs(given: dict[str, Any], draw: Samples) -> tuple[launch.Inputs, launch.Options]:
+def _draw_inputs(given: dict[str, Any], draw: Samples) -> tuple[plan.Inputs, plan.Options]:
     weight_dtype = given.get("weight_dtype", torch.float32)
     dtype = given.get("dtype", torch.float64 if weight_dtype is torch.float64 else torch.float32)
     kv_dtype, real = given.get("kv_dtype", dtype), torch.promote_types(dtype, torch.float32)
@@ -77,6 +56,6 @@ def _draw_inputs(given: dict[str, Any], draw: Samples) -> tuple[launch.Inputs, l
     if draw.with_options:
         mask = (torch.arange(length, device=draw.device) != 1).expand(2, -1)
         segment = (torch.arange(past + length, device=draw.device) > past + 2).expand(2, -1)
-    inputs = launch.Inputs._make((x, kv, None, hidden, embed, norm, conv, *history, mask, segment))
+    inputs = plan.Inputs._make((x, kv, None, hidden, embed, norm, conv, *history, mask, segment))
     # A large `conv_eps` makes its term of the gate's gradient show.
-    return inputs, launch.Options(1e-6, 1e-6, 1.0, dilation, given.get("residual", True), False, WORKERS)
+    return inputs, plan.Options(1e-6, 1e-6, 1.0, dilation, given.get("residual", True), False, WORKERS)

@@ -2,11 +2,11 @@
 
 from engram.kernels.declaration import CpuProgram, CudaProgram, Declaration, Sizes
 from engram.kernels.pool import blocks, reference, samples
-from engram.kernels.pool.contract import AppendSpec, LocateSpec, MixSpec, MoveSpec
+from engram.kernels.pool.contract import AppendSpec, LocateSpec, MoveSpec, PoolMixSpec
 
 
-def _mix_specs(sizes: Sizes) -> list[MixSpec]:
-    return [MixSpec(*sizes, residual) for residual in (True, False) if sizes.kernel_size]
+def _mix_specs(sizes: Sizes) -> list[PoolMixSpec]:
+    return [PoolMixSpec(*sizes, residual) for residual in (True, False) if sizes.kernel_size]
 
 
 KERNELS = (
@@ -28,7 +28,7 @@ KERNELS = (
     ),
     Declaration(
         "pool_mix",
-        MixSpec,
+        PoolMixSpec,
         reference.mix_kernel,
         samples.mix,
         _mix_specs,

@@ -3,9 +3,8 @@
 from typing import Any
 
 from engram.kernels.backends.cuda.limits import VECTOR_BYTES, WARP
-from engram.kernels.pool.contract import AppendScalars, LocateScalars, MixScalars, MoveScalars
+from engram.kernels.shared.warps import THREADS
 
-THREADS = 128
 RUN = 8  # tokens for which a block of `mix` keeps a stream's taps in registers
 MOVE_LANES = VECTOR_BYTES // 2
 
@@ -22,20 +21,20 @@ def mix_tiles(spec: Any) -> int:
     return -(-spec.hidden_size // (THREADS * mix_lanes(spec)))
 
 
-def locate_blocks(spec: Any, s: LocateScalars, sms: int) -> int:
+def locate_blocks(spec: Any, s: Any, sms: int) -> int:
     """A warp for each request, and then a thread for each token."""
     return -(-(s.requests * WARP + s.total) // THREADS)
 
 
-def append_blocks(spec: Any, s: AppendScalars, sms: int) -> int:
+def append_blocks(spec: Any, s: Any, sms: int) -> int:
     return -(-s.requests // THREADS)
 
 
-def mix_blocks(spec: Any, s: MixScalars, sms: int) -> int:
+def mix_blocks(spec: Any, s: Any, sms: int) -> int:
     """For each tile: the requests' heads, and then runs of the other tokens."""
     return (s.requests + -(-s.total // RUN)) * mix_tiles(spec)
 
 
-def move_blocks(spec: Any, s: MoveScalars, sms: int) -> int:
+def move_blocks(spec: Any, s: Any, sms: int) -> int:
     """For each request: one for its scalars, and one for each tile."""
     return s.requests * (1 + -(-s.values_width // (THREADS * MOVE_LANES)))

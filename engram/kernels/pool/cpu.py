@@ -1,53 +1,20 @@
 """Each worker takes a share of the requests, and a share of the tokens. The host has checked the requests."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import tilelang.cpu.language as T
 import torch
-from tilelang.language.eager.builder import Builder
-from tvm.script.ir_builder import IRBuilder
 
 from engram.kernels.backends import Expr
-from engram.kernels.backends.cpu.simd import (
-    Rows,
-    fma,
-    memory,
-    one_plus_decay,
-    scalar_type,
-    share,
-    sweep,
-    vector_type,
-    zeros,
-)
-from engram.kernels.contract import Spec
-from engram.kernels.gate.cpu.steps import pass_through
+from engram.kernels.backends.cpu.simd import Rows, fma, one_plus_decay, scalar_type, share, sweep, vector_type, zeros
+from engram.kernels.backends.scalars import once
 from engram.kernels.pool import formulas
-from engram.kernels.pool.contract import AppendSpec, LocateSpec, MixSpec, Move, MoveSpec
-from engram.kernels.pool.formulas import once
+from engram.kernels.pool.contract import AppendSpec, LocateSpec, Move, MoveSpec, PoolMixSpec
+from engram.kernels.shared.cpu import pass_through
 
 # This many tokens go through one stream before the next, so that its taps and their values stay in the cache.
 _RUN = 16
-
-
-def _program(body: Callable[[Any, Any], None]) -> Callable[[Spec], Any]:
-    """A program whose parameters are its contract's, the team's, and the width `D` of a spec that has one."""
-    traced = T.macro(body)
-
-    def trace(spec: Spec) -> Any:
-        integers = *spec.scalar_types(), "worker", "workers", *["D"] * hasattr(spec, "hidden_size")
-        builder = Builder()
-        with builder.prim_func("main"):
-            declared = {name: builder.arg(name, memory(each.dtype)) for name, each in spec.operands().items()}
-            declared |= {name: builder.arg(name, T.int64()) for name in integers}
-            with T.Kernel(1):
-                traced(spec, SimpleNamespace(**declared))
-            for name, parameter in declared.items():  # see `simd.program`
-                IRBuilder.name(name, parameter)
-        return builder.get()
-
-    return trace
 
 
 @T.macro
@@ -57,7 +24,7 @@ def _for_own(a: Any, count: Expr, visit: Callable[[Expr], Any]) -> None:
         visit(once(first + i))
 
 
-@_program
+@T.macro
 def locate(spec: LocateSpec, a: Any) -> None:
     _for_own(a, a.requests, lambda r: formulas.locate_request(a, r, 0, 1))
     _for_own(a, a.total, lambda t: formulas.locate_token(a, t))
@@ -70,19 +37,19 @@ def _append_request(a: Any, r: Expr) -> None:
         formulas.append(a, span)
 
 
-@_program
+@T.macro
 def append(spec: AppendSpec, a: Any) -> None:
     _for_own(a, a.requests, lambda r: _append_request(a, r))
 
 
-def _values(spec: MixSpec, a: Any, slot: Expr) -> tuple[Rows, Rows]:
+def _values(spec: PoolMixSpec, a: Any, slot: Expr) -> tuple[Rows, Rows]:
     """The step's by token, and the slot's by their negative position."""
     own = Rows(spec.real, spec.kv_dtype, a.kv, spec.hc_mult * a.D, (spec.hc_mult + 1) * a.D)
     return own, Rows(spec.real, spec.kv_dtype, a.past_values, slot * a.values_slot + spec.reach * a.D, a.D)
 
 
 @T.macro
-def _write_output(d: Expr, n: Expr, spec: MixSpec, rows: Any, starts: Any, position: Expr, g: Expr, c: Any) -> None:
+def _write_output(d: Expr, n: Expr, spec: PoolMixSpec, rows: Any, starts: Any, position: Expr, g: Expr, c: Any) -> None:
     outs, xs, taps, own, past = rows
     y, v = T.alloc_local((1,), vector_type(spec.real)), T.alloc_local((1,), vector_type(spec.real))
     y[0] = zeros(c.dtype)
@@ -101,7 +68,7 @@ def _write_output(d: Expr, n: Expr, spec: MixSpec, rows: Any, starts: Any, posit
 
 
 @T.macro
-def _mix_row(spec: MixSpec, a: Any, r: Expr, slot: Expr, token: tuple[Expr, Expr, Expr]) -> None:
+def _mix_row(spec: PoolMixSpec, a: Any, r: Expr, slot: Expr, token: tuple[Expr, Expr, Expr]) -> None:
     t, position, h = token
     real, streams = spec.real, spec.hc_mult
     outs = Rows(real, spec.dtype, a.out, once((t * streams + h) * a.D))
@@ -123,7 +90,7 @@ def _mix_row(spec: MixSpec, a: Any, r: Expr, slot: Expr, token: tuple[Expr, Expr
 
 
 @T.macro
-def _store_values(spec: MixSpec, a: Any, span: formulas.Span) -> None:
+def _store_values(spec: PoolMixSpec, a: Any, span: formulas.Span) -> None:
     slot, start, length = span
     first, rows, shift = formulas.stored_rows(a, spec.reach, length)
     own, past = _values(spec, a, slot)
@@ -137,7 +104,7 @@ def _store_values(spec: MixSpec, a: Any, span: formulas.Span) -> None:
 
 
 @T.macro
-def _mix_head(spec: MixSpec, a: Any, r: Expr) -> None:
+def _mix_head(spec: PoolMixSpec, a: Any, r: Expr) -> None:
     span = formulas.mixed_span(a, r)
     if span[0] >= 0:
         if spec.reach > 0:
@@ -148,8 +115,8 @@ def _mix_head(spec: MixSpec, a: Any, r: Expr) -> None:
         formulas.store_scalars(spec, a, r, span, 0, 1)
 
 
-@_program
-def mix(spec: MixSpec, a: Any) -> None:
+@T.macro
+def mix(spec: PoolMixSpec, a: Any) -> None:
     _for_own(a, a.requests, lambda r: _mix_head(spec, a, r))
     first, end = share(a.total, a.worker, a.workers)
     for run in T.serial(T.ceildiv(end - first, _RUN)):
@@ -183,6 +150,6 @@ def _move_request(a: Any, r: Expr) -> None:
             _move_rows(a, "scales", torch.int32, plan)
 
 
-@_program
+@T.macro
 def move(spec: MoveSpec, a: Any) -> None:
     _for_own(a, a.requests, lambda r: _move_request(a, r))

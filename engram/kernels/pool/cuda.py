@@ -1,6 +1,5 @@
 """A thread owns its columns through all of a slot's rows, so it can shift them in place without a barrier."""
 
-from collections.abc import Callable
 from typing import Any
 
 import tilelang.cuda.language as T
@@ -8,68 +7,13 @@ import tilelang.cuda.language as T
 from engram.kernels.backends import Expr
 from engram.kernels.backends.cuda.language import PRELUDE, Buffer, divide, each, fast_sigmoid, fma, hold, macro, zeros
 from engram.kernels.backends.cuda.limits import WARP
-from engram.kernels.backends.cuda.vectors import Place, Vectors
+from engram.kernels.backends.scalars import once
 from engram.kernels.pool import blocks, formulas
-from engram.kernels.pool.blocks import MOVE_LANES, RUN, THREADS
-from engram.kernels.pool.contract import BAD_MOVE, BAD_REQUEST, AppendSpec, LocateSpec, MixSpec, Move, MoveSpec
-from engram.kernels.pool.formulas import Span, once
-
-# A shift asks for this many rows before it stores the first. The published layers look back nine.
-_IN_FLIGHT = 9
-
-
-class Columns:
-    """A thread's columns of a tile: one vector of `span`, or without alignment, that many single elements in turn."""
-
-    def __init__(self, span: int, aligned: bool) -> None:
-        self._span, self.lanes = span, span if aligned else 1
-        self._vectors = Vectors(span, True) if aligned and span > 1 else None
-
-    @macro
-    def visit(self, tile: Expr, width: Expr, work: Callable[[Expr], None]) -> None:
-        for turn in T.serial(self._span // self.lanes):
-            column = once(tile * (THREADS * self._span) + (turn * THREADS + T.get_thread_binding()) * self.lanes)
-            if column < width:
-                work(column)
-
-    @macro
-    def read(self, vector: Buffer, tensor: Buffer, start: Expr) -> None:
-        if self._vectors is None:
-            vector[0] = tensor[start]
-        else:
-            self._vectors.read(vector, tensor, start)
-
-    @macro
-    def load(self, tensor: Buffer, start: Expr) -> Buffer:
-        vector = T.alloc_local(self.lanes, tensor.dtype)
-        self.read(vector, tensor, start)
-        return vector
-
-    @macro
-    def store(self, tensor: Buffer, start: Expr, vector: Buffer) -> None:
-        if self._vectors is None:
-            tensor[start] = T.cast(vector[0], tensor.dtype)
-        else:
-            self._vectors.store(Place(tensor, start, self.lanes), vector)
-
-    @macro
-    def fill(self, tensor: Buffer, start: Expr, width: Expr, rows: Expr, read: Callable[[Buffer, Expr], None]) -> None:
-        """`read(vector, i)` gives row `i`, perhaps from a later row of the same tensor."""
-        for turn in T.serial(T.ceildiv(rows, _IN_FLIGHT)):
-            vectors = [T.alloc_local(self.lanes, tensor.dtype) for _ in range(_IN_FLIGHT)]
-            for i in each(_IN_FLIGHT):
-                if turn * _IN_FLIGHT + i < rows:
-                    read(vectors[i], turn * _IN_FLIGHT + i)
-            for i in each(_IN_FLIGHT):
-                if turn * _IN_FLIGHT + i < rows:
-                    self.store(tensor, start + (turn * _IN_FLIGHT + i) * width, vectors[i])
-
-
-@macro
-def require(holds: Expr, problem: str) -> None:
-    if not holds:
-        # TileLang's own assert vanishes when the kernel is built on a machine without a GPU.
-        T.evaluate(T.call_extern("void", "__assert_fail", problem, "engram", 0, "pool"))
+from engram.kernels.pool.blocks import MOVE_LANES, RUN
+from engram.kernels.pool.contract import BAD_MOVE, BAD_REQUEST, AppendSpec, LocateSpec, Move, MoveSpec, PoolMixSpec
+from engram.kernels.pool.formulas import Span
+from engram.kernels.shared.cuda import Columns, require
+from engram.kernels.shared.warps import THREADS
 
 
 @macro
@@ -111,7 +55,7 @@ def append(spec: AppendSpec, aligned: bool, args: Any) -> None:
 class _Mix:
     """A block's tokens: the head of request `item`, or else those of a run that are in no head."""
 
-    def __init__(self, spec: MixSpec, columns: Columns, args: Any, item: Expr) -> None:
+    def __init__(self, spec: PoolMixSpec, columns: Columns, args: Any, item: Expr) -> None:
         self.spec, self.columns, self.args, self.item = spec, columns, args, item
         self.is_head = item < args.requests
         self.span = self._find_span()
@@ -196,7 +140,7 @@ class _Mix:
 
 
 @macro
-def mix(spec: MixSpec, aligned: bool, args: Any) -> None:
+def mix(spec: PoolMixSpec, aligned: bool, args: Any) -> None:
     with T.Kernel(args.blocks, threads=THREADS, prelude=PRELUDE) as block:
         # The first two may be one tensor. nvcc merges a load from the pool with one from the step's own tokens, and
         # would send both through the read-only cache, which doesn't see this launch's writes.

@@ -8,19 +8,11 @@ from typing import Any
 import tilelang.language as T
 
 from engram.kernels.backends import Expr
+from engram.kernels.backends.scalars import integer, once
 from engram.kernels.lookup.contract import NO_TOKEN
-from engram.kernels.lookup.formulas import integer
 from engram.kernels.pool.contract import PADDING, Move
 
 Span = tuple[Expr, Expr, Expr]
-
-
-@T.macro
-def once(index: Expr) -> Expr:
-    """Evaluate it here. TileLang would paste the expression into each use."""
-    variable = T.alloc_var("int64")
-    variable = T.cast(index, "int64") + 0
-    return variable
 
 
 def turns(count: Expr, lane: Expr, lanes: Expr) -> Expr:

@@ -3,36 +3,20 @@
 No shape and no branch depends on a value, so a graph can capture all of it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from engram import torch_private
-from engram.kernels.gate.reference import select
 from engram.kernels.lookup.contract import NO_TOKEN
+from engram.kernels.mixer.plan import Options
+from engram.kernels.mixer.reference import Formula, taps_of
 from engram.kernels.pool import contract as c
 from engram.kernels.pool.contract import PADDING, Move
-
-
-class Slots(NamedTuple):
-    """The tensors of an `EngramPool`."""
-
-    tokens: Tensor
-    drafted: Tensor
-    values: Tensor
-    scales: Tensor
-
-
-class Located(NamedTuple):
-    """See `contract.LocateTensors`."""
-
-    history: Tensor
-    live: Tensor
-    positions: Tensor
-    spans: Tensor
-    past_scales: Tensor
+from engram.kernels.pool.plan import Located, Slots, Step
+from engram.kernels.shared.reference import select
 
 
 def _count_to(count: int, like: Tensor) -> Tensor:
@@ -144,6 +128,21 @@ def append(spans: Tensor, joined: Tensor, tokens: Tensor, drafted: Tensor, commi
     _put(drafted, spans[:, 0], spans[:, 2] * int(not commit))
 
 
+def end_step(step: Step, options: Options, commit: bool) -> tuple[Tensor, Tensor]:
+    """What `plan.mix` does with a pool."""
+    x, shape, reach = step.x, step.weight_hidden.shape, step.past_scales.shape[1]
+    _, gate, scale = Formula(step.for_mixer()._replace(x=x.unsqueeze(1)), options).forward()
+    v, g, c = step.kv[:, 0, -shape[1] :], gate[:, 0], scale[:, 0]
+    taps = taps_of(step.norm_weight, step.conv_weight, options.zero_centered, c.dtype)
+    residual = x.reshape(-1, *shape) if options.residual else None
+    out = mix(residual, (v, g, c), (step.values, step.past_scales), taps, step.spans, options.dilation)
+    if reach:
+        store(step.values, reach, v, step.spans, commit)
+        store(step.scales, reach, c, step.spans, commit)
+    append(step.spans, step.joined, step.tokens, step.drafted, commit)
+    return out.reshape(x.shape).to(x.dtype), gate
+
+
 def move_is_sound(move: int, slots: Tensor, others: Any, drafted: Tensor, max_draft: int) -> Tensor:
     sound = _are_sound(slots, drafted.shape[0])
     if move == Move.COMMIT:
@@ -177,7 +176,7 @@ def move(kind: int, slots: Tensor, others: Any, source: Any, target: Any, max_dr
             _put(written, to, select(row < past, moved, rows))
 
 
-def locate_kernel(spec: c.LocateSpec, t: Any, s: c.LocateScalars) -> None:
+def locate_kernel(spec: c.LocateSpec, t: Any, s: Any) -> None:
     sound = requests_are_sound(t.slots, t.boundaries, s.total, s.slot_count, s.longest)
     if s.asserts:
         torch_private.assert_async(sound, c.BAD_REQUEST)
@@ -188,11 +187,11 @@ def locate_kernel(spec: c.LocateSpec, t: Any, s: c.LocateScalars) -> None:
             target.copy_(result)
 
 
-def append_kernel(spec: c.AppendSpec, t: Any, s: c.AppendScalars) -> None:
+def append_kernel(spec: c.AppendSpec, t: Any, s: Any) -> None:
     append(t.spans, t.joined, t.tokens, t.drafted, bool(s.commit))
 
 
-def mix_kernel(spec: c.MixSpec, t: Any, s: c.MixScalars) -> None:
+def mix_kernel(spec: c.PoolMixSpec, t: Any, s: Any) -> None:
     streams, width, spans = spec.hc_mult, spec.hidden_size, t.spans
     if s.length:
         request = _count_to(s.requests, t.kv)
@@ -211,8 +210,8 @@ def mix_kernel(spec: c.MixSpec, t: Any, s: c.MixScalars) -> None:
         append(t.spans, t.joined, t.tokens, t.drafted, bool(s.commit))
 
 
-def move_kernel(spec: c.MoveSpec, t: Any, s: c.MoveScalars) -> None:
-    source, target = t[2:6], t[6:]
+def move_kernel(spec: c.MoveSpec, t: Any, s: Any) -> None:
+    source, target = ([getattr(t, prefix + name) for name in Slots._fields] for prefix in ("from_", ""))
     drafted = t.drafted if s.move == Move.SCATTER else t.from_drafted
     sound = move_is_sound(s.move, t.slots, t.others, drafted, s.max_draft)
     if s.asserts:

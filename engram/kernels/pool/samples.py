@@ -1,18 +1,15 @@
 """What the pool's kernels are tried on before their first use."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from engram.kernels.backends.interface import FindKernel, Kernel
-from engram.kernels.contract import Spec, compute_dtype
-from engram.kernels.mixer import launch as mixer
-from engram.kernels.mixer.reference_kernels import score
-from engram.kernels.pool import contract, launch, reference
+from engram.kernels.contract import compute_dtype
+from engram.kernels.mixer.plan import Options
+from engram.kernels.pool import contract, plan
 from engram.kernels.pool.contract import Move
-from engram.kernels.pool.reference import Located, Slots
+from engram.kernels.pool.plan import Located, Slots
 from engram.kernels.samples import WORKERS, Samples
 
 _SLOTS, _MAX_DRAFT, _CONTEXT, _VOCAB = 5, 2, 3, 11
@@ -30,7 +27,7 @@ def _draw_pool(
     )
 
 
-def _locate(find: FindKernel, draw: Samples, pool: Slots, commit: bool) -> tuple[Located, Tensor]:
+def _locate(draw: Samples, pool: Slots, commit: bool) -> tuple[Located, Tensor]:
     """And the ids, as the lookup joins them to their history. Requests are long, padding, empty and short."""
     reach = max(pool.scales.shape[1] - _MAX_DRAFT, 0)
     slots, boundaries, mask, count = torch.tensor([3], device=draw.device), None, None, 1
@@ -40,58 +37,48 @@ def _locate(find: FindKernel, draw: Samples, pool: Slots, commit: bool) -> tuple
         count = reach + 18
         mask = torch.arange(count, device=draw.device) % 5 != 1
     ids = draw.strided(draw.integers(torch.int64, count, below=_VOCAB), axis=0)
-    requests = launch.Requests(ids, mask, slots, boundaries, pool.tokens, pool.scales)
-    located = launch.LocatePlan(requests, launch.Limits(_CONTEXT, reach, commit), True).run(find, requests)
+    requests = plan.Requests(ids, mask, slots, boundaries, pool.tokens, pool.scales)
+    located = plan.locate(draw, requests, plan.Limits(_CONTEXT, reach, commit), True)
     return located, torch.cat([located.history, ids.unsqueeze(1)], 1)
 
 
-def _find_reference(spec: Spec, device: torch.device) -> Kernel:
-    """For the kernels that come before the one on trial."""
-    kernel: Any = reference.locate_kernel if isinstance(spec, contract.LocateSpec) else score
-    return lambda tensors, scalars: kernel(spec, tensors, scalars)
+def locate(spec: contract.LocateSpec, draw: Samples) -> Iterable[Tensor]:
+    return _locate(draw, _draw_pool(draw), True)[0]
 
 
-def locate(spec: contract.LocateSpec, find: FindKernel, draw: Samples) -> Iterable[Tensor]:
-    return _locate(find, draw, _draw_pool(draw), True)[0]
-
-
-def append(spec: contract.AppendSpec, find: FindKernel, draw: Samples) -> Iterable[Tensor]:
+def append(spec: contract.AppendSpec, draw: Samples) -> Iterable[Tensor]:
     for commit in True, False:
         pool = _draw_pool(draw)
-        located, joined = _locate(_find_reference, draw, pool, commit)
-        tensors = contract.AppendTensors(located.spans, joined, pool.tokens, pool.drafted)
-        find(spec, draw.device)(tensors, launch.append_scalars(tensors, commit))
+        located, joined = _locate(draw, pool, commit)
+        plan.append(draw, plan.Appended(located.spans, joined, pool.tokens, pool.drafted), commit)
         yield from pool[:2]
 
 
-def mix(spec: contract.MixSpec, find: FindKernel, draw: Samples) -> Iterable[Tensor]:
-    def find_stage(stage: Spec, device: torch.device) -> Kernel:
-        return (find if stage == spec else _find_reference)(stage, device)
-
+def mix(spec: contract.PoolMixSpec, draw: Samples) -> Iterable[Tensor]:
     streams, width, real = spec.hc_mult, spec.hidden_size, spec.real
-    options = mixer.Options(1e-6, 1e-6, 1.0, spec.dilation, spec.residual, False, WORKERS)
+    options = Options(1e-6, 1e-6, 1.0, spec.dilation, spec.residual, False, WORKERS)
     # Positive inputs keep every sum clear of cancellation, where two right answers could differ.
     weights = [draw.floats(real, streams, width, mean=1.5, scale=scale) for scale in (width**-0.5, 1, 1)]
     weights.append(draw.floats(real, streams * width, 1, spec.kernel_size, mean=1.5, scale=0.5 / spec.kernel_size))
     for commit in True, False:
         pool = _draw_pool(draw, spec.reach, streams, width, spec.kv_dtype)
         pool = pool._replace(scales=pool.scales.to(real))
-        (_, live, positions, spans, past_scales), joined = _locate(_find_reference, draw, pool, commit)
+        (_, live, positions, spans, past_scales), joined = _locate(draw, pool, commit)
         x = draw.strided(draw.floats(spec.dtype, len(live), streams, width, mean=1.5), axis=1)
         kv = draw.floats(spec.kv_dtype, len(live), 1, (streams + 1) * width, mean=1.5)
         kept = pool.values, past_scales, pool.scales, positions, spans, joined, pool.tokens, pool.drafted
-        step = launch.Step._make((x, kv, *weights, live, *kept))
-        yield launch.MixPlan(step, options, commit).run(find_stage, step).out
+        step = plan.Step._make((x, kv, *weights, live, *kept))
+        yield plan.mix(draw, step, options, commit)[0]
         yield from pool
     past = pool.values[:1, : spec.reach], past_scales[:1]
-    step = launch.Step._make((x[None, :2], kv[None, :2, 0], *weights, None, *past, *[None] * 6))
-    yield from launch.MixPlan(step, options, True).run(find_stage, step)
+    step = plan.Step._make((x[None, :2], kv[None, :2, 0], *weights, None, *past, *[None] * 6))
+    yield from plan.mix(draw, step, options, True)
 
 
-def move(spec: contract.MoveSpec, find: FindKernel, draw: Samples) -> Iterable[Tensor]:
+def move(spec: contract.MoveSpec, draw: Samples) -> Iterable[Tensor]:
     count = 4 if draw.many else 1
     slots, others = (torch.tensor(each[:count], device=draw.device) for each in ([2, -1, 0, 1], [1, 2, 2, 0]))
     for kind in Move.COMMIT, Move.RESET, Move.GATHER:
         pool, given = _draw_pool(draw), None if kind is Move.RESET else others.int()
-        launch.MovePlan(kind, slots, given, pool, _MAX_DRAFT, True).run(find, slots, given, pool)
+        plan.move(draw, slots, given, pool, kind, _MAX_DRAFT, True)
         yield from pool

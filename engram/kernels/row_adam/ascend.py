@@ -11,9 +11,9 @@ from engram.kernels.backends.ascend.rows import Span, each_span
 from engram.kernels.backends.ascend.tiles import Layout, Tile
 from engram.kernels.backends.ascend.tracing import Variable, fixed, serial, trace, when, wide
 from engram.kernels.backends.ascend.vectors import LANES, Sum, Vector, each_vector, first_lanes, splat
-from engram.kernels.row_adam.ascend_rounding import round_randomly, row_key
 from engram.kernels.row_adam.contract import RowAdamSpec
-from engram.kernels.row_sums.ascend import BATCH, PITCH, each_batch
+from engram.kernels.shared.ascend import BATCH, PITCH, each_batch
+from engram.kernels.shared.ascend_rounding import round_randomly, row_key
 
 _STEP_BITS = 40  # a trillion steps
 

@@ -1,37 +1,11 @@
 """One step of Adam on the rows that have a gradient."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from engram.kernels.contract import Access, Grid, Operand, Spec, Stride, compute_dtype
-
-
-class RowAdamTensors(NamedTuple):
-    # [entries]. One that equals the entry before it is skipped; the others are distinct.
-    rows: Annotated[Tensor, Operand(torch.int64)]
-    grad: Annotated[Tensor, Operand("grad_dtype", vectors=True)]  # [entries, width]
-    step: Annotated[Tensor, Operand(torch.int64)]  # [], from 1. In memory, so that a graph's replay can count on.
-    lr_factor: Annotated[Tensor | None, Operand("real")]  # [], in memory for the same reason
-    weight: Annotated[Tensor, Operand("dtype", Access.UPDATE, vectors=True)]  # [size, width]
-    mean: Annotated[Tensor | None, Operand("real", Access.UPDATE, vectors=True)]  # [size, width], if it is kept
-    square: Annotated[Tensor, Operand("real", Access.UPDATE, vectors=True)]  # the same, or [size, 1] if row-wise
-
-
-class RowAdamScalars(NamedTuple):
-    entries: int
-    width: Stride
-    first: int  # the number of `weight`'s first row. A row that it doesn't hold is skipped.
-    size: int
-    has_lr_factor: int
-    stochastic: int  # 1 rounds a 16-bit weight as `engram.kernels.row_adam.rounding` says
-    lr: float
-    sign: float  # -1 to maximize
-    rate1: float  # 1 - beta1, which fp32 holds more exactly than beta1
-    rate2: float
-    eps: float
+from engram.kernels.contract import FLOAT, INT, STRIDE, UPDATE, Grid, Operand, Spec, compute_dtype
 
 
 @dataclass(frozen=True)
@@ -48,8 +22,19 @@ class RowAdamSpec(Spec):
     row_wise: bool
     keeps_mean: bool = True
 
-    Tensors = RowAdamTensors
-    Scalars = RowAdamScalars
+    rows = Operand(torch.int64)  # [entries]. One that equals the entry before it is skipped; the others are distinct.
+    grad = Operand("grad_dtype", vectors=True)  # [entries, width]
+    step = Operand(torch.int64)  # [], from 1. In memory, so that a graph's replay can count on.
+    lr_factor = Operand("real", flag="has_lr_factor")  # [], in memory for the same reason
+    weight = Operand("dtype", UPDATE, vectors=True)  # [size, width]
+    mean = Operand("real", UPDATE, vectors=True)  # [size, width], if it is kept
+    square = Operand("real", UPDATE, vectors=True)  # the same, or [size, 1] if row-wise
+    entries, width, size = INT, STRIDE, INT
+    first = INT  # the number of `weight`'s first row. A row that it doesn't hold is skipped.
+    stochastic = INT  # 1 rounds a 16-bit weight as `engram.kernels.shared.rounding` says
+    lr = eps = FLOAT
+    sign = FLOAT  # -1 to maximize
+    rate1 = rate2 = FLOAT  # 1 - beta, which fp32 holds more exactly than beta
 
     @property
     def real(self) -> torch.dtype:
@@ -64,5 +49,5 @@ class RowAdamSpec(Spec):
         """The written tensors that have the table's width. Only a row-wise step does without the mean."""
         return ("weight", "mean", "square")[: 1 + self.keeps_mean + (not self.row_wise)]
 
-    def grid(self, scalars: RowAdamScalars) -> Grid:
-        return Grid(scalars.entries, scalars.width)
+    def grid(self, s: Any) -> Grid:
+        return Grid(s.entries, s.width)

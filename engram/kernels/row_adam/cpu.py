@@ -1,18 +1,13 @@
 """Adam on rows. They are scattered, so each is asked for a few entries before it is needed."""
-# mypy: disable-error-code="valid-type"
 
 from typing import Any, NamedTuple
 
 import tilelang.cpu.language as T
-import torch
 
 from engram.kernels.backends import Expr
 from engram.kernels.backends.cpu.simd import (
     Rows,
     fma,
-    memory,
-    pinned,
-    program,
     round_randomly,
     scalar_type,
     scramble,
@@ -23,6 +18,7 @@ from engram.kernels.backends.cpu.simd import (
     sweep,
     vector_type,
 )
+from engram.kernels.backends.scalars import once
 from engram.kernels.row_adam.contract import RowAdamSpec
 
 _AHEAD = 4  # entries
@@ -56,7 +52,7 @@ def _add_squares(d: Expr, count: Expr, terms: Any, grad: Rows) -> None:
     terms[0] = fma(g, g, terms[0])
 
 
-def row_adam(spec: RowAdamSpec) -> Any:
+def row_adam(spec: RowAdamSpec, a: Any) -> None:
     real, number = spec.real, scalar_type(spec.real)
 
     @T.macro
@@ -85,51 +81,29 @@ def row_adam(spec: RowAdamSpec) -> Any:
                 w[0] = round_randomly(w[0], key, d, spec.dtype)
         row.weight.store(d, count, w[0])
 
-    @program
-    def main(
-        rows: memory(torch.int64),
-        grad: memory(spec.grad_dtype),
-        step: memory(torch.int64),
-        lr_factor: memory(real),
-        weight: memory(spec.dtype),
-        mean: memory(real),
-        square: memory(real),
-        entries: T.int64,
-        width: T.int64,
-        first: T.int64,
-        size: T.int64,
-        has_lr_factor: T.int64,
-        stochastic: T.int64,
-        lr: T.float64,
-        sign: T.float64,
-        rate1: T.float64,
-        rate2: T.float64,
-        eps: T.float64,
-        worker: T.int64,
-        workers: T.int64,
-    ) -> None:
-        with T.Kernel(1):
-            grads = Rows(real, spec.grad_dtype, grad, 0, width)
-            squares = Rows(real, real, square, 0, 1 if spec.row_wise else width)
-            state = _State(Rows(real, spec.dtype, weight, 0, width), Rows(real, real, mean, 0, width), squares)
-            n = _Numbers._make([*[T.cast(each, number) for each in (sign, rate1, rate2, eps)], stochastic])
-            step_size, row_size, key = T.alloc_var(number), T.alloc_var(number), T.alloc_var("int64")
-            total = T.alloc_local((1,), number)
-            step_size = T.cast(lr * T.sqrt(_bias(rate2, step[0])) / _bias(rate1, step[0]), number)
-            if has_lr_factor != 0:
-                step_size *= lr_factor[0]
-            mine = share(entries, worker, workers)
-            for entry in T.serial(mine[0], mine[1]):
-                row = pinned(rows[entry] - first)
-                ahead = pinned(rows[T.min(entry + _AHEAD, entries - 1)] - first)
-                if row >= 0 and row < size and (entry == 0 or rows[T.max(entry - 1, 0)] != rows[entry]):
-                    row_size = step_size
-                    if spec.row_wise:
-                        squares[ahead].prefetch_to_l1(0)
-                        sum_row(total, width, _add_squares, grads[entry])
-                        square[row] += n.rate2 * (total[0] / T.cast(width, number) - square[row])
-                        row_size /= T.sqrt(square[row]) + n.eps
-                    key = scramble(scramble(scramble(step[0]) + (rows[entry] >> 32)) + rows[entry])
-                    sweep((0, width), update, grads[entry], state.at(row), state.at(ahead), n, row_size, key)
+    @T.macro
+    def main() -> None:
+        grads = Rows(real, spec.grad_dtype, a.grad, 0, a.width)
+        squares = Rows(real, real, a.square, 0, 1 if spec.row_wise else a.width)
+        state = _State(Rows(real, spec.dtype, a.weight, 0, a.width), Rows(real, real, a.mean, 0, a.width), squares)
+        n = _Numbers._make([*[T.cast(each, number) for each in (a.sign, a.rate1, a.rate2, a.eps)], a.stochastic])
+        step_size, row_size, key = T.alloc_var(number), T.alloc_var(number), T.alloc_var("int64")
+        total = T.alloc_local((1,), number)
+        step_size = T.cast(a.lr * T.sqrt(_bias(a.rate2, a.step[0])) / _bias(a.rate1, a.step[0]), number)
+        if a.has_lr_factor != 0:
+            step_size *= a.lr_factor[0]
+        mine = share(a.entries, a.worker, a.workers)
+        for entry in T.serial(mine[0], mine[1]):
+            row = once(a.rows[entry] - a.first)
+            ahead = once(a.rows[T.min(entry + _AHEAD, a.entries - 1)] - a.first)
+            if row >= 0 and row < a.size and (entry == 0 or a.rows[T.max(entry - 1, 0)] != a.rows[entry]):
+                row_size = step_size
+                if spec.row_wise:
+                    squares[ahead].prefetch_to_l1(0)
+                    sum_row(total, a.width, _add_squares, grads[entry])
+                    a.square[row] += n.rate2 * (total[0] / T.cast(a.width, number) - a.square[row])
+                    row_size /= T.sqrt(a.square[row]) + n.eps
+                key = scramble(scramble(scramble(a.step[0]) + (a.rows[entry] >> 32)) + a.rows[entry])
+                sweep((0, a.width), update, grads[entry], state.at(row), state.at(ahead), n, row_size, key)
 
-    return main
+    main()

@@ -8,9 +8,9 @@ from engram.kernels.backends import Expr
 from engram.kernels.backends.cuda.language import PRELUDE, fma, hold, macro
 from engram.kernels.backends.cuda.limits import WARP
 from engram.kernels.row_adam.contract import RowAdamSpec
-from engram.kernels.row_adam.cuda_rounding import round_randomly, row_key
-from engram.kernels.row_sums.cuda import Warp
-from engram.kernels.row_sums.warps import LANES, WARPS
+from engram.kernels.shared.cuda import Warp
+from engram.kernels.shared.cuda_rounding import round_randomly, row_key
+from engram.kernels.shared.warps import LANES, WARPS
 
 
 @macro

@@ -1,12 +1,13 @@
 """Adam on rows in plain PyTorch, with no sync."""
 
 import math
+from typing import Any
 
 from torch import Tensor
 
 from engram.kernels.row_adam import contract as c
-from engram.kernels.row_adam import rounding
-from engram.kernels.row_sums.reference import run_starts
+from engram.kernels.shared import rounding
+from engram.kernels.shared.reference import run_starts
 
 
 def _bias(rate: float, step: Tensor) -> Tensor:
@@ -14,7 +15,7 @@ def _bias(rate: float, step: Tensor) -> Tensor:
     return -(step * (math.log1p(-rate) if rate < 1 else -math.inf)).expm1()
 
 
-def row_adam_kernel(spec: c.RowAdamSpec, t: c.RowAdamTensors, s: c.RowAdamScalars) -> None:
+def row_adam_kernel(spec: c.RowAdamSpec, t: Any, s: Any) -> None:
     rows, step = t.rows - s.first, t.step.to(spec.real)
     grad = t.grad.index_select(0, run_starts(rows)).to(spec.real).mul_(s.sign)  # padding repeats its row's work
 

@@ -25,9 +25,7 @@ from engram.kernels.backends.ascend.tracing import (
 )
 from engram.kernels.backends.ascend.vectors import Sum, Vector, each_vector, splat
 from engram.kernels.row_sums.contract import CHUNK, AddRowsSpec, RowSumsSpec
-from engram.kernels.weights.ascend import PITCH, Partials
-
-BATCH = 16  # entries that are on their way at once
+from engram.kernels.shared.ascend import BATCH, PITCH, Partials, each_batch
 
 
 def row_sums(spec: RowSumsSpec) -> Any:
@@ -120,13 +118,6 @@ class _RowSums(Layout):
             length = self._count(self.tensors.rows[entry], entry, first + wide(count), 1)
             yield small(entry - first, CHUNK, "run_start"), small(length, CHUNK, "run_length")
             done.set(entry - first + length)
-
-
-def each_batch(entries: Expr, block: Expr, blocks: Expr) -> Iterator[tuple[Expr, Expr]]:
-    """The first entry and the count of each of this block's batches."""
-    for batch in each_in_share(divide_up(entries, BATCH), block, blocks, "batch"):
-        first = fixed(batch * BATCH, "first_entry")
-        yield first, small(T.min(entries - first, BATCH), BATCH, "count")
 
 
 def add_rows(spec: AddRowsSpec) -> Any:

@@ -4,34 +4,14 @@ An *entry* is a row number with its values. Among sorted entries, those of one r
 """
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from engram.kernels.contract import Access, Grid, Operand, Spec, Stride, compute_dtype
+from engram.kernels.contract import INT, STRIDE, UPDATE, Grid, Operand, Spec, compute_dtype
 
 # Entries. Runs are cut at its multiples, so a long one is shared out, in an order that no worker count changes.
 CHUNK = 64
-
-_Indices = Annotated[Tensor, Operand(torch.int64)]
-
-
-class RowSumsTensors(NamedTuple):
-    values: Annotated[Tensor, Operand("dtype", vectors=True)]  # [entries, width]
-    rows: _Indices  # [entries], sorted
-    order: _Indices  # [entries]: where each sorted entry is in `values`
-    slots: Annotated[Tensor | None, Operand(torch.int64)]  # [entries]: where its run's sum goes in `sums`
-    carries: Annotated[Tensor, Operand("real", Access.UPDATE, vectors=True)]  # [chunks, width]
-    sums: Annotated[Tensor, Operand("sum_dtype", Access.UPDATE, vectors=True)]  # [size, width]
-
-
-class RowSumsScalars(NamedTuple):
-    entries: int
-    width: Stride
-    size: int  # a slot outside [0, size) is skipped
-    has_slots: int  # 0: a run's sum goes to its first entry's place, and zeros to the others'
-    carrying: int  # 1 in the first launch, 0 in the second
 
 
 @dataclass(frozen=True)
@@ -45,29 +25,22 @@ class RowSumsSpec(Spec):
     dtype: torch.dtype
     sum_dtype: torch.dtype
 
-    Tensors = RowSumsTensors
-    Scalars = RowSumsScalars
+    values = Operand("dtype", vectors=True)  # [entries, width]
+    rows = Operand(torch.int64)  # [entries], sorted
+    order = Operand(torch.int64)  # [entries]: where each sorted entry is in `values`
+    # [entries]: where its run's sum goes in `sums`. Without it, to the run's first place, and zeros to the others.
+    slots = Operand(torch.int64, flag="has_slots")
+    carries = Operand("real", UPDATE, vectors=True)  # [chunks, width]
+    sums = Operand("sum_dtype", UPDATE, vectors=True)  # [size, width]; a slot outside it is skipped
+    entries, width, size = INT, STRIDE, INT
+    carrying = INT  # 1 in the first launch, 0 in the second
 
     @property
     def real(self) -> torch.dtype:
         return compute_dtype(self.dtype)
 
-    def grid(self, scalars: RowSumsScalars) -> Grid:
-        return Grid(-(-scalars.entries // CHUNK), CHUNK * scalars.width)
-
-
-class AddRowsTensors(NamedTuple):
-    values: Annotated[Tensor, Operand("dtype", vectors=True)]  # [entries, width]
-    slots: _Indices  # [entries], distinct. A negative one is skipped; the first is never negative.
-    totals: Annotated[Tensor, Operand("total_dtype", Access.UPDATE, vectors=True)]  # [size, width]
-    # The same before rounding, or `None` unless `total_dtype` has 16 bits.
-    unrounded: Annotated[Tensor | None, Operand("real", Access.UPDATE, vectors=True)]
-
-
-class AddRowsScalars(NamedTuple):
-    entries: int
-    width: Stride
-    filled: int  # the slots from here on are uninitialised, and count as zeros
+    def grid(self, s: Any) -> Grid:
+        return Grid(-(-s.entries // CHUNK), CHUNK * s.width)
 
 
 @dataclass(frozen=True)
@@ -81,8 +54,12 @@ class AddRowsSpec(Spec):
     dtype: torch.dtype
     total_dtype: torch.dtype
 
-    Tensors = AddRowsTensors
-    Scalars = AddRowsScalars
+    values = Operand("dtype", vectors=True)  # [entries, width]
+    slots = Operand(torch.int64)  # [entries], distinct. A negative one is skipped; the first is never negative.
+    totals = Operand("total_dtype", UPDATE, vectors=True)  # [size, width]
+    unrounded = Operand("real", UPDATE, vectors=True)  # the same before rounding, if `total_dtype` has 16 bits
+    entries, width = INT, STRIDE
+    filled = INT  # the slots from here on are uninitialised, and count as zeros
 
     @property
     def real(self) -> torch.dtype:
@@ -92,5 +69,5 @@ class AddRowsSpec(Spec):
     def rounds(self) -> bool:
         return self.total_dtype is not self.real
 
-    def grid(self, scalars: AddRowsScalars) -> Grid:
-        return Grid(scalars.entries, scalars.width)
+    def grid(self, s: Any) -> Grid:
+        return Grid(s.entries, s.width)

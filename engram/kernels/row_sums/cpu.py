@@ -1,24 +1,12 @@
 """The sums by row. Rows are scattered, so each is asked for a few entries before it is needed."""
-# mypy: disable-error-code="valid-type"
 
 from typing import Any
 
 import tilelang.cpu.language as T
-import torch
 
 from engram.kernels.backends import Expr
-from engram.kernels.backends.cpu.simd import (
-    STREAMING_BYTES,
-    Rows,
-    before_rounding,
-    memory,
-    pinned,
-    program,
-    share,
-    sweep,
-    vector_type,
-    zeros,
-)
+from engram.kernels.backends.cpu.simd import STREAMING_BYTES, Rows, before_rounding, share, sweep, vector_type, zeros
+from engram.kernels.backends.scalars import once
 from engram.kernels.row_sums.contract import CHUNK, AddRowsSpec, RowSumsSpec
 
 _AHEAD = 8  # entries
@@ -54,61 +42,42 @@ def _copy(d: Expr, count: Expr, target: Rows, value: Rows, upcoming: Rows) -> No
     target.store(d, count, value.load(d, count))
 
 
-def row_sums(spec: RowSumsSpec) -> Any:
+@T.macro
+def row_sums(spec: RowSumsSpec, a: Any) -> None:
     real = spec.real
-
-    @program
-    def main(
-        values: memory(spec.dtype),
-        rows: memory(torch.int64),
-        order: memory(torch.int64),
-        slots: memory(torch.int64),
-        carries: memory(real),
-        sums: memory(spec.sum_dtype),
-        entries: T.int64,
-        width: T.int64,
-        size: T.int64,
-        has_slots: T.int64,
-        carrying: T.int64,
-        worker: T.int64,
-        workers: T.int64,
-    ) -> None:
-        with T.Kernel(1):
-            source = Rows(real, spec.dtype, values, 0, width)
-            carry = Rows(real, real, carries, 0, width)
-            streaming = entries * width * spec.sum_dtype.itemsize > STREAMING_BYTES
-            target = Rows(real, spec.sum_dtype, sums, 0, width, streaming)
-            chunks = share(T.ceildiv(entries, CHUNK), worker, workers)
-            entry = T.alloc_var("int64")
-            for chunk in T.serial(chunks[0], chunks[1]):
-                entry = chunk * CHUNK
-                stop = pinned(T.min(entry + CHUNK, entries))
-                if chunk > 0:
-                    rest = _run_length(rows, rows[entry - 1], entry, stop, 1)
-                    if carrying != 0 and rest > 0:
-                        sweep((0, width), _add_up, carry[chunk], source, order, (entry, rest, entries - 1), carry, 0)
-                    if carrying == 0 and has_slots == 0:
-                        target[entry].clear(rest * width)
-                    entry += rest
-                while carrying == 0 and entry < stop:
-                    length = _run_length(rows, rows[entry], entry, stop, 1)
-                    carried = _run_length(rows, rows[entry], stop, entries, CHUNK)
-                    slot = pinned(T.if_then_else(has_slots != 0, slots[entry], entry))
-                    if slot >= 0 and slot < size:
-                        if length + carried == 1:  # most runs, whose empty loops would cost more than their bytes
-                            ahead = pinned(order[T.min(entry + _AHEAD, entries - 1)])
-                            sweep((0, width), _copy, target[slot], source[pinned(order[entry])], source[ahead])
-                        else:
-                            run = entry, length, entries - 1
-                            sweep((0, width), _add_up, target[slot], source, order, run, carry[chunk + 1], carried)
-                    if has_slots == 0 and length > 1:
-                        target[entry + 1].clear((length - 1) * width)
-                    entry += length
-
-    return main
+    source = Rows(real, spec.dtype, a.values, 0, a.width)
+    carry = Rows(real, real, a.carries, 0, a.width)
+    streaming = a.entries * a.width * spec.sum_dtype.itemsize > STREAMING_BYTES
+    target = Rows(real, spec.sum_dtype, a.sums, 0, a.width, streaming)
+    chunks = share(T.ceildiv(a.entries, CHUNK), a.worker, a.workers)
+    entry = T.alloc_var("int64")
+    for chunk in T.serial(chunks[0], chunks[1]):
+        entry = chunk * CHUNK
+        stop = once(T.min(entry + CHUNK, a.entries))
+        if chunk > 0:
+            rest = _run_length(a.rows, a.rows[entry - 1], entry, stop, 1)
+            if a.carrying != 0 and rest > 0:
+                sweep((0, a.width), _add_up, carry[chunk], source, a.order, (entry, rest, a.entries - 1), carry, 0)
+            if a.carrying == 0 and a.has_slots == 0:
+                target[entry].clear(rest * a.width)
+            entry += rest
+        while a.carrying == 0 and entry < stop:
+            length = _run_length(a.rows, a.rows[entry], entry, stop, 1)
+            carried = _run_length(a.rows, a.rows[entry], stop, a.entries, CHUNK)
+            slot = once(T.if_then_else(a.has_slots != 0, a.slots[entry], entry))
+            if slot >= 0 and slot < a.size:
+                if length + carried == 1:  # most runs, whose empty loops would cost more than their bytes
+                    ahead = once(a.order[T.min(entry + _AHEAD, a.entries - 1)])
+                    sweep((0, a.width), _copy, target[slot], source[once(a.order[entry])], source[ahead])
+                else:
+                    run = entry, length, a.entries - 1
+                    sweep((0, a.width), _add_up, target[slot], source, a.order, run, carry[chunk + 1], carried)
+            if a.has_slots == 0 and length > 1:
+                target[entry + 1].clear((length - 1) * a.width)
+            entry += length
 
 
-def add_rows(spec: AddRowsSpec) -> Any:
+def add_rows(spec: AddRowsSpec, a: Any) -> None:
     real = spec.real
 
     @T.macro
@@ -126,27 +95,16 @@ def add_rows(spec: AddRowsSpec) -> Any:
             after[0] = after[0] + total.load(d, count)
         total.store(d, count, after[0])
 
-    @program
-    def main(
-        values: memory(spec.dtype),
-        slots: memory(torch.int64),
-        totals: memory(spec.total_dtype),
-        unrounded: memory(real),
-        entries: T.int64,
-        width: T.int64,
-        filled: T.int64,
-        worker: T.int64,
-        workers: T.int64,
-    ) -> None:
-        with T.Kernel(1):
-            source = Rows(real, spec.dtype, values, 0, width)
-            total, exact = Rows(real, spec.total_dtype, totals, 0, width), Rows(real, real, unrounded, 0, width)
-            mine = share(entries, worker, workers)
-            for entry in T.serial(mine[0], mine[1]):
-                slot = pinned(slots[entry])
-                ahead = pinned(T.max(slots[T.min(entry + _AHEAD, entries - 1)], 0))
-                if slot >= 0:
-                    targets, upcoming = (total[slot], exact[slot]), (total[ahead], exact[ahead])
-                    sweep((0, width), add, source[entry], targets, upcoming, slot < filled)
+    @T.macro
+    def main() -> None:
+        source = Rows(real, spec.dtype, a.values, 0, a.width)
+        total, exact = Rows(real, spec.total_dtype, a.totals, 0, a.width), Rows(real, real, a.unrounded, 0, a.width)
+        mine = share(a.entries, a.worker, a.workers)
+        for entry in T.serial(mine[0], mine[1]):
+            slot = once(a.slots[entry])
+            ahead = once(T.max(a.slots[T.min(entry + _AHEAD, a.entries - 1)], 0))
+            if slot >= 0:
+                targets, upcoming = (total[slot], exact[slot]), (total[ahead], exact[ahead])
+                sweep((0, a.width), add, source[entry], targets, upcoming, slot < a.filled)
 
-    return main
+    main()

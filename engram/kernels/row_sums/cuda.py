@@ -1,6 +1,5 @@
 """The sums by row."""
 
-from collections.abc import Callable
 from typing import Any
 
 import tilelang.cuda.language as T
@@ -8,42 +7,12 @@ import tilelang.cuda.language as T
 from engram.kernels.backends import Expr
 from engram.kernels.backends.cuda.language import PRELUDE, Buffer, each, hold, macro, zeros
 from engram.kernels.backends.cuda.limits import WARP
-from engram.kernels.backends.cuda.vectors import Place, Vectors
 from engram.kernels.row_sums.contract import CHUNK, AddRowsSpec, RowSumsSpec
-from engram.kernels.row_sums.warps import COLUMNS, LANES, WARPS
+from engram.kernels.shared.cuda import Warp
+from engram.kernels.shared.warps import LANES, WARPS
 
 # Of a row, that a thread sums side by side. With one, too few bytes would be in flight.
 _VECTORS = 2
-
-
-class Warp:
-    """One warp's view of tensors `[*, args.width]`."""
-
-    def __init__(self, aligned: bool, block: Expr, args: Any) -> None:
-        self.args, self.vectors = args, Vectors(LANES, aligned)
-        self.lane = hold(T.get_thread_binding() % WARP)
-        self._index = hold(T.cast(block, "int64") * WARPS + T.get_thread_binding() // WARP)
-
-    @macro
-    def for_each(self, count: Expr, visit: Callable[[Expr], None]) -> None:
-        item = T.alloc_var("int64", init=self._index)
-        while item < count:
-            visit(item)
-            item += self.args.blocks * WARPS
-
-    def tiles(self, vectors: int = 1) -> Expr:
-        return T.cast(T.truncdiv(self.args.width + (vectors * COLUMNS - 1), vectors * COLUMNS), "int32")
-
-    def column(self, tile: Expr) -> Expr:
-        return tile * COLUMNS + self.lane * LANES
-
-    def place(self, tensor: Buffer, row: Expr, tile: Expr) -> Place:
-        column, width = self.column(tile), self.args.width
-        return Place(tensor, hold(row * width + column), hold(T.cast(width, "int32") - column))
-
-    def load(self, *places: Place) -> list[Buffer]:
-        """In fp32."""
-        return [self.vectors.cast(stored) for stored in self.vectors.load(*places)]
 
 
 class _RowSums:

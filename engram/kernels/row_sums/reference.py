@@ -1,24 +1,14 @@
 """The sums by row in plain PyTorch."""
 
+from typing import Any
+
 import torch
-from torch import Tensor
 
 from engram.kernels.row_sums import contract as c
+from engram.kernels.shared.reference import run_starts
 
 
-def starts_run(rows: Tensor) -> Tensor:
-    starts = torch.ones_like(rows, dtype=torch.bool)
-    torch.ne(rows[1:], rows[:-1], out=starts[1:])
-    return starts
-
-
-def run_starts(rows: Tensor) -> Tensor:
-    """For each entry, the first of its run. Through it, a whole run can write one value to its row, with no sync."""
-    run = starts_run(rows).cumsum(0)
-    return torch.searchsorted(run, run)
-
-
-def row_sums_kernel(spec: c.RowSumsSpec, t: c.RowSumsTensors, s: c.RowSumsScalars) -> None:
+def row_sums_kernel(spec: c.RowSumsSpec, t: Any, s: Any) -> None:
     if s.carrying:
         return
     first = run_starts(t.rows)
@@ -30,7 +20,7 @@ def row_sums_kernel(spec: c.RowSumsSpec, t: c.RowSumsTensors, s: c.RowSumsScalar
         t.sums.index_copy_(0, t.slots, sums.to(spec.sum_dtype).index_select(0, first))
 
 
-def add_rows_kernel(spec: c.AddRowsSpec, t: c.AddRowsTensors, s: c.AddRowsScalars) -> None:
+def add_rows_kernel(spec: c.AddRowsSpec, t: Any, s: Any) -> None:
     # A skipped entry repeats the work of the first.
     entries = torch.where(t.slots >= 0, torch.arange(s.entries, device=t.slots.device), 0)
     slots = t.slots.index_select(0, entries)

@@ -4,7 +4,6 @@ from typing import Any
 
 from engram.kernels.contract import compute_dtype
 from engram.kernels.declaration import CpuProgram, CudaProgram, Declaration, Program, Sizes
-from engram.kernels.row_sums import table_and_sum_dtypes
 from engram.kernels.sinkhorn import reference, samples
 from engram.kernels.sinkhorn.contract import BalanceSpec, ColumnsSpec, DescendSpec, MomentumSpec
 
@@ -24,7 +23,7 @@ def _pass_programs(name: str, scratch_rows: int) -> dict[str, Program]:
 
 
 def _by_gradient(spec: Any, sizes: Sizes) -> list[Any]:
-    return list(dict.fromkeys(spec(_BUILT_WIDTH, grad) for _, grad in table_and_sum_dtypes(sizes)))
+    return list(dict.fromkeys(spec(_BUILT_WIDTH, grad) for _, grad in sizes.table_and_sum_dtypes()))
 
 
 KERNELS = (
@@ -49,7 +48,7 @@ KERNELS = (
         ColumnsSpec,
         reference.columns_kernel,
         samples.columns,
-        lambda sizes: dict.fromkeys(ColumnsSpec(compute_dtype(table)) for table, _ in table_and_sum_dtypes(sizes)),
+        lambda sizes: dict.fromkeys(ColumnsSpec(compute_dtype(table)) for table, _ in sizes.table_and_sum_dtypes()),
         {
             "cpu": CpuProgram("sinkhorn.cpu.balance:column_step"),
             "cuda": CudaProgram("sinkhorn.cuda.balance:column_step", lambda _, s, sms: 1),
@@ -61,7 +60,7 @@ KERNELS = (
         DescendSpec,
         reference.descend_kernel,
         samples.descend,
-        lambda sizes: [DescendSpec(_BUILT_WIDTH, grad, table) for table, grad in table_and_sum_dtypes(sizes)],
+        lambda sizes: [DescendSpec(_BUILT_WIDTH, grad, table) for table, grad in sizes.table_and_sum_dtypes()],
         _pass_programs("descend", 1),
     ),
 )

@@ -13,18 +13,11 @@ Slots and row scales are not updated in place: an NPU's scalar unit reads what i
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from engram.kernels.contract import Access, Grid, Operand, Spec, compute_dtype
-
-_Real = Annotated[Tensor, Operand("real")]
-_Written = Annotated[Tensor, Operand("real", Access.WRITE)]
-_Updated = Annotated[Tensor, Operand("real", Access.UPDATE)]
-_Grad = Annotated[Tensor, Operand("grad_dtype")]
-_Slots = Annotated[Tensor, Operand(torch.int32)]
+from engram.kernels.contract import FLOAT, INT, UPDATE, WRITE, Grid, Operand, Spec, compute_dtype
 
 
 @dataclass(frozen=True)
@@ -34,32 +27,20 @@ class RowsSpec(Spec):
     width: int
     grad_dtype: torch.dtype
 
+    grad = Operand("grad_dtype")
+    slots = Operand(torch.int32)
+    rows = parts = dense = INT
+    beta = FLOAT
+    rest = FLOAT  # 1 - beta, which fp32 would compute with a large error
+
     @property
     def real(self) -> torch.dtype:
         return compute_dtype(self.grad_dtype)
 
-    def grid(self, scalars: Any) -> Grid:
-        return Grid(scalars.rows, self.width, scalars.parts)
+    def grid(self, s: Any) -> Grid:
+        return Grid(s.rows, self.width, s.parts)
 
 
-class MomentumTensors(NamedTuple):
-    momentum: _Updated
-    grad: _Grad
-    slots: _Slots
-    new_slots: Annotated[Tensor, Operand(torch.int32, Access.WRITE)]  # also -1 where the gradient is zero
-    row_scale: _Written  # gets the norms of U's rows
-    partial: _Written  # [parts]: sums of those norms
-
-
-class MomentumScalars(NamedTuple):
-    rows: int
-    parts: int
-    dense: int
-    beta: float
-    rest: float  # 1 - beta, which fp32 would compute with a large error
-
-
-@dataclass(frozen=True)
 class MomentumSpec(RowsSpec):
     """`M = beta·M + (1 - beta)·G`.
 
@@ -67,49 +48,27 @@ class MomentumSpec(RowsSpec):
     squares is subnormal: it would never get there by decay, and some CPUs are many times slower on such numbers.
     """
 
-    Tensors = MomentumTensors
-    Scalars = MomentumScalars
+    momentum = Operand("real", UPDATE)
+    new_slots = Operand(torch.int32, WRITE)  # also -1 where the gradient is zero
+    row_scale = Operand("real", WRITE)  # gets the norms of U's rows
+    partial = Operand("real", WRITE)  # [parts]: sums of those norms
 
 
-class BalanceTensors(NamedTuple):
-    momentum: _Real
-    grad: _Grad
-    slots: _Slots
-    norm_sum: _Real  # one number, over all ranks
-    column_scale: _Real  # [width + 1]
-    row_scale: _Real
-    new_row_scale: _Written
-    partial: _Written  # [parts, width]: sums of the squares in X's columns, after the row step
+class MatrixSpec(RowsSpec):
+    """A pass that forms X."""
+
+    momentum = row_scale = Operand("real")
+    norm_sum = Operand("real")  # one number, over all ranks
+    column_scale = Operand("real")  # [width + 1]
+    first = INT  # 1: `row_scale` still holds norms, and stands for 0 where they are at most `cutoff · norm_sum`, else 1
+    cutoff = eps = FLOAT
 
 
-class BalanceScalars(NamedTuple):
-    rows: int
-    parts: int
-    dense: int
-    beta: float
-    rest: float
-    first: int  # 1: `row_scale` still holds norms, and stands for 0 where they are at most `cutoff · norm_sum`, else 1
-    cutoff: float
-    eps: float
-
-
-@dataclass(frozen=True)
-class BalanceSpec(RowsSpec):
+class BalanceSpec(MatrixSpec):
     """A row step, and the sums for the column step after it."""
 
-    Tensors = BalanceTensors
-    Scalars = BalanceScalars
-
-
-class ColumnsTensors(NamedTuple):
-    partial: _Updated  # is left holding anything
-    column_scale: _Updated
-
-
-class ColumnsScalars(NamedTuple):
-    width: int
-    parts: int
-    eps: float
+    new_row_scale = Operand("real", WRITE)
+    partial = Operand("real", WRITE)  # [parts, width]: sums of the squares in X's columns, after the row step
 
 
 @dataclass(frozen=True)
@@ -118,48 +77,27 @@ class ColumnsSpec(Spec):
 
     real: torch.dtype
 
-    Tensors = ColumnsTensors
-    Scalars = ColumnsScalars
+    partial = Operand("real", UPDATE)  # is left holding anything
+    column_scale = Operand("real", UPDATE)
+    width = parts = INT
+    eps = FLOAT
 
-    def grid(self, scalars: ColumnsScalars) -> Grid:
-        return Grid(1, scalars.width * scalars.parts)
-
-
-class DescendTensors(NamedTuple):
-    momentum: _Real
-    grad: _Grad
-    slots: _Slots
-    norm_sum: _Real
-    column_scale: _Real
-    row_scale: _Real
-    step: Annotated[Tensor, Operand(torch.int64)]  # []. In memory, so that a graph's replay can count on.
-    lr_factor: Annotated[Tensor | None, Operand("real")]  # [], in memory for the same reason
-    table: Annotated[Tensor, Operand("table_dtype", Access.UPDATE)]
-
-
-class DescendScalars(NamedTuple):
-    rows: int
-    parts: int
-    dense: int
-    beta: float
-    rest: float
-    first: int
-    cutoff: float
-    eps: float
-    row_step: int  # 1: X's rows are normalised once more
-    step_size: float
-    first_row: int  # this rank's, in the whole table
-    has_lr_factor: int
+    def grid(self, s: Any) -> Grid:
+        return Grid(1, s.width * s.parts)
 
 
 @dataclass(frozen=True)
-class DescendSpec(RowsSpec):
-    """`table -= step_size · lr_factor · X`. A 16-bit table is rounded as `engram.kernels.row_adam.rounding` says."""
+class DescendSpec(MatrixSpec):
+    """`table -= step_size · lr_factor · X`. A 16-bit table is rounded as `engram.kernels.shared.rounding` says."""
 
     table_dtype: torch.dtype
 
-    Tensors = DescendTensors
-    Scalars = DescendScalars
+    step = Operand(torch.int64)  # []. In memory, so that a graph's replay can count on.
+    lr_factor = Operand("real", flag="has_lr_factor")  # [], in memory for the same reason
+    table = Operand("table_dtype", UPDATE)
+    row_step = INT  # 1: X's rows are normalised once more
+    step_size = FLOAT
+    first_row = INT  # this rank's, in the whole table
 
     @property
     def rounds(self) -> bool:

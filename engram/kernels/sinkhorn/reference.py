@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engram.kernels.row_adam import rounding
+from engram.kernels.shared import rounding
 from engram.kernels.sinkhorn import contract as c
 
 _RUN_ELEMENTS = 1 << 24
@@ -36,7 +36,7 @@ def _norms(rows: Tensor) -> Tensor:
     return rows.square().sum(1).sqrt()
 
 
-def momentum_kernel(spec: c.MomentumSpec, t: c.MomentumTensors, s: c.MomentumScalars) -> None:
+def momentum_kernel(spec: c.MomentumSpec, t: Any, s: Any) -> None:
     for run in _runs(spec, s.rows):
         grad, momentum = _gradient(spec, t, s, run), t.momentum[run]
         idle = _norms(grad) == 0
@@ -47,7 +47,7 @@ def momentum_kernel(spec: c.MomentumSpec, t: c.MomentumTensors, s: c.MomentumSca
     t.partial.zero_()[0] = t.row_scale.sum()
 
 
-def balance_kernel(spec: c.BalanceSpec, t: c.BalanceTensors, s: c.BalanceScalars) -> None:
+def balance_kernel(spec: c.BalanceSpec, t: Any, s: Any) -> None:
     t.partial.zero_()
     for run in _runs(spec, s.rows):
         x, scale = _scaled(spec, t, s, run)
@@ -56,7 +56,7 @@ def balance_kernel(spec: c.BalanceSpec, t: c.BalanceTensors, s: c.BalanceScalars
         t.partial[0] += (x / divisor[:, None]).square().sum(0)
 
 
-def columns_kernel(spec: c.ColumnsSpec, t: c.ColumnsTensors, s: c.ColumnsScalars) -> None:
+def columns_kernel(spec: c.ColumnsSpec, t: Any, s: Any) -> None:
     squares, most = t.partial.sum(0), torch.finfo(spec.real).max
     common = squares.mean().sqrt()
     common = common.where(common > 0, 1)
@@ -64,7 +64,7 @@ def columns_kernel(spec: c.ColumnsSpec, t: c.ColumnsTensors, s: c.ColumnsScalars
     t.column_scale[-1] = 1 / common
 
 
-def descend_kernel(spec: c.DescendSpec, t: c.DescendTensors, s: c.DescendScalars) -> None:
+def descend_kernel(spec: c.DescendSpec, t: Any, s: Any) -> None:
     for run in _runs(spec, s.rows):
         x, _ = _scaled(spec, t, s, run)
         if s.row_step:

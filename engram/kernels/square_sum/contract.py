@@ -1,24 +1,14 @@
 """The sum of a tensor's squares, for its norm."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from engram.kernels.contract import Access, Grid, Operand, Spec, compute_dtype
+from engram.kernels.contract import INT, WRITE, Grid, Operand, Spec, compute_dtype
 
 # Elements. Each has its own partial sum, so no worker count changes the result.
 PART = 1 << 14
-
-
-class SquareSumTensors(NamedTuple):
-    values: Annotated[Tensor, Operand("dtype")]
-    partial: Annotated[Tensor, Operand("real", Access.WRITE)]  # one for each `PART`
-
-
-class SquareSumScalars(NamedTuple):
-    size: int
 
 
 @dataclass(frozen=True)
@@ -27,12 +17,13 @@ class SquareSumSpec(Spec):
 
     dtype: torch.dtype
 
-    Tensors = SquareSumTensors
-    Scalars = SquareSumScalars
+    values = Operand("dtype")
+    partial = Operand("real", WRITE)  # one for each `PART`
+    size = INT
 
     @property
     def real(self) -> torch.dtype:
         return compute_dtype(self.dtype)
 
-    def grid(self, scalars: SquareSumScalars) -> Grid:
-        return Grid(-(-scalars.size // PART), PART)
+    def grid(self, s: Any) -> Grid:
+        return Grid(-(-s.size // PART), PART)

@@ -1,52 +1,15 @@
 """The two kernels over the weights: their product, and the last step of their gradients."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import tilelang.ascend.language as T
 
 from engram.kernels.backends import Expr
-from engram.kernels.backends.ascend.rows import Span, span_at
-from engram.kernels.backends.ascend.tiles import Layout, Tile
-from engram.kernels.backends.ascend.tracing import divide_up, each_in_share, serial, small, trace, when
-from engram.kernels.backends.ascend.vectors import Sum, Vector, each_vector, splat
+from engram.kernels.backends.ascend.tiles import Layout
+from engram.kernels.backends.ascend.tracing import serial, trace, when
+from engram.kernels.backends.ascend.vectors import each_vector, splat
+from engram.kernels.shared.ascend import PITCH, Partials, each_weight_span, fuse
 from engram.kernels.weights.contract import FusedWeightSpec, GradWeightReduceSpec
-
-# Narrow enough that 4 × 4,096 weights give each of 64 cores a tile.
-PITCH = 256
-_PARTIALS_PER_STEP = 32
-
-
-def fuse(weight_hidden: Vector, weight_embed: Vector, shift: Vector) -> Vector:
-    return (weight_hidden + shift) * (weight_embed + shift)
-
-
-def each_weight_span(size: Expr, block: Expr, blocks: Expr) -> Iterator[Span]:
-    for tile in each_in_share(divide_up(size, PITCH), block, blocks, "tile"):
-        yield span_at(tile, size, PITCH)
-
-
-class Partials:
-    """Adds up partial sums, in the order in which they lie."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._inbox = layout.inbox()
-        self._arriving = layout.tile("partial_in", _PARTIALS_PER_STEP, PITCH, ring=self._inbox)
-
-    def sum_into(self, result: Tile, tensor: Expr, span: Span, count: Expr, stride: Expr) -> None:
-        result.clear(span.width)
-        for step in serial(divide_up(count, _PARTIALS_PER_STEP), "step"):
-            done = step * _PARTIALS_PER_STEP
-            rows = small(T.min(count - done, _PARTIALS_PER_STEP), _PARTIALS_PER_STEP, "rows")
-            with self._inbox.filling():
-                self._arriving.fetch(tensor, done * stride + span.start, span.width, rows, stride)
-            with self._inbox.draining(), T.SimdVF():
-                one = splat(1)
-                for column in each_vector(span.width):
-                    total = Sum(result[0, column].load())
-                    for row in serial(rows, "row"):
-                        total.add(self._arriving[row, column].load(), one)
-                    result[0, column].store(total.get())
 
 
 def fused_weight(spec: FusedWeightSpec) -> Any:

@@ -1,65 +1,42 @@
 """The two kernels that work on the gate's weights alone."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from engram.kernels.contract import Access, Grid, Operand, Spec, compute_dtype
+from engram.kernels.contract import FLOAT, INT, UPDATE, WRITE, Grid, Operand, Spec, compute_dtype
 
-_Weight = Annotated[Tensor, Operand("weight_dtype")]
+# Of a CUDA block.
+FUSE_COLUMNS, REDUCE_COLUMNS = 256, 32
 
 
 @dataclass(frozen=True)
-class _WeightsSpec(Spec):
+class WeightsSpec(Spec):
     weight_dtype: torch.dtype
+
+    weight_hidden = weight_embed = Operand("weight_dtype")
+    size = INT  # H·D
+    shift = FLOAT  # 1 for zero-centred weights, else 0
 
     @property
     def real(self) -> torch.dtype:
         return compute_dtype(self.weight_dtype)
 
-    def grid(self, scalars: "FusedWeightScalars | GradWeightReduceScalars") -> Grid:
-        return Grid(scalars.size, 1)
+    def grid(self, s: Any) -> Grid:
+        return Grid(s.size, 1)
 
 
-class FusedWeightTensors(NamedTuple):
-    weight_hidden: _Weight
-    weight_embed: _Weight
-    fused: Annotated[Tensor, Operand("real", Access.WRITE)]
-
-
-class FusedWeightScalars(NamedTuple):
-    size: int  # H·D
-    shift: float  # 1 for zero-centred weights, else 0
-
-
-@dataclass(frozen=True)
-class FusedWeightSpec(_WeightsSpec):
+class FusedWeightSpec(WeightsSpec):
     """`fused = (weight_hidden + shift) * (weight_embed + shift)`."""
 
-    Tensors = FusedWeightTensors
-    Scalars = FusedWeightScalars
+    fused = Operand("real", WRITE)
 
 
-class GradWeightReduceTensors(NamedTuple):
-    partial: Annotated[Tensor, Operand("real")]  # [partials, H, D]
-    weight_hidden: _Weight
-    weight_embed: _Weight
-    grad_hidden: Annotated[Tensor, Operand("real", Access.UPDATE)]
-    grad_embed: Annotated[Tensor, Operand("real", Access.UPDATE)]
-
-
-class GradWeightReduceScalars(NamedTuple):
-    size: int
-    partials: int
-    accumulate: int  # 1 adds to the gradients, 0 overwrites them
-    shift: float
-
-
-@dataclass(frozen=True)
-class GradWeightReduceSpec(_WeightsSpec):
+class GradWeightReduceSpec(WeightsSpec):
     """Sums the partials in a fixed order, and multiplies the sum by each weight's (shifted) partner."""
 
-    Tensors = GradWeightReduceTensors
-    Scalars = GradWeightReduceScalars
+    partial = Operand("real")  # [partials, H, D]
+    grad_hidden = grad_embed = Operand("real", UPDATE)
+    partials = INT
+    accumulate = INT  # 1 adds to the gradients, 0 overwrites them

@@ -4,30 +4,11 @@ from typing import Any
 
 import tilelang.cuda.language as T
 
-from engram.kernels.backends import Expr
-from engram.kernels.backends.cuda.language import Buffer, fma, macro
+from engram.kernels.backends.cuda.language import fma, macro
 from engram.kernels.backends.cuda.limits import WARP
 from engram.kernels.contract import Spec
-from engram.kernels.weights import FUSE_COLUMNS
-
-REDUCE_SLICES = 16
-
-
-@macro
-def sum_partials(partial: Buffer, count: Expr, stride: Expr, cell: Expr, exists: Expr) -> Expr:
-    """A block takes a warp's width of cells. Each warp sums a slice of the partials; the first gets their total."""
-    slices = T.alloc_shared((REDUCE_SLICES, WARP), "float32")
-    warp, lane = T.get_thread_binding() // WARP, T.get_thread_binding() % WARP
-    total = T.alloc_var("float32", init=0.0)
-    if exists:
-        for turn in T.unroll(T.ceildiv(count - warp, REDUCE_SLICES), unroll_factor=8):
-            total += partial[(turn * REDUCE_SLICES + warp) * stride + cell]
-    slices[warp, lane] = total
-    T.sync_threads()
-    if warp == 0:
-        for other in T.unroll(1, REDUCE_SLICES):
-            total += slices[other, lane]
-    return total
+from engram.kernels.shared.cuda import REDUCE_SLICES, sum_partials
+from engram.kernels.weights.contract import FUSE_COLUMNS
 
 
 @macro

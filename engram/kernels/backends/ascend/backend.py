@@ -5,7 +5,7 @@ import ctypes
 import functools
 import importlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +14,8 @@ import torch
 from engram.kernels.backends import cache
 from engram.kernels.backends.ascend import bisheng
 from engram.kernels.backends.ascend.limits import UNIFIED_BUFFER_BYTES
-from engram.kernels.backends.interface import Build, Kernel, KernelUnavailableError
-from engram.kernels.contract import Grid, Spec
+from engram.kernels.backends.interface import Build, Kernel, KernelUnavailableError, NativeKernel
+from engram.kernels.contract import FLOAT, Grid, Spec
 from engram.kernels.registry import declaration_of
 
 _ASCEND_950 = 260  # in torch_npu's numbering of chips
@@ -39,20 +39,21 @@ class AscendBackend:
             return npu.is_current_stream_capturing()
 
     def load(self, spec: Spec, device: torch.device) -> Kernel:
-        launch = self.open_library(spec, device).engram_launch
-        launch.argtypes = _argument_types(spec)
+        run = self.open_library(spec, device).engram_launch
+        run.argtypes = _argument_types(spec)
         cores = self.count_cores(device)
 
-        def kernel(tensors: Any, scalars: Any) -> None:
-            pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        def launch(scalars: Any, blocks: int, addresses: Sequence[int]) -> None:
             with self.current_stream(device) as stream:
-                error = launch(*pointers, *scalars, _count_blocks(spec.grid(scalars), cores), stream)
+                error = run(*addresses, *scalars, blocks, stream)
             if error:
                 raise KernelUnavailableError(
                     f"the launch of {spec} on {device} failed with ACL error {error}. CANN's log has the details."
                 )
 
-        return kernel
+        return NativeKernel(
+            lambda scalars: functools.partial(launch, scalars, _count_blocks(spec.grid(scalars), cores))
+        )
 
     def build(self, spec: Spec, target: str) -> Build:
         source, buffer_bytes = lower(spec)
@@ -106,7 +107,7 @@ def _name(spec: Spec) -> str:
 
 
 def _argument_types(spec: Spec) -> list[Any]:
-    kinds = [ctypes.c_int64 if kind is int else ctypes.c_float for kind in spec.scalar_types().values()]
+    kinds = [ctypes.c_float if kind is FLOAT else ctypes.c_int64 for kind in spec.scalar_kinds.values()]
     return [*[ctypes.c_void_p] * len(spec.operands()), *kinds, ctypes.c_int32, ctypes.c_void_p]
 
 

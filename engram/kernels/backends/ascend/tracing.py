@@ -16,7 +16,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder import ir
 
 from engram.kernels.backends import Expr
-from engram.kernels.contract import Spec
+from engram.kernels.contract import FLOAT, Spec
 
 # The kernels address tensors by offset alone, so each is declared flat and longer than any memory.
 _ENDLESS = 2**46
@@ -36,8 +36,8 @@ def trace(name: str, spec: Spec, body: Callable[..., None]) -> Any:
             for field, each in spec.operands().items()
         ]
         scalars = [
-            ir.arg(field, tirx.Var(field, "int64" if kind is int else "float32"))
-            for field, kind in spec.scalar_types().items()
+            ir.arg(field, tirx.Var(field, "float32" if kind is FLOAT else "int64"))
+            for field, kind in spec.scalar_kinds.items()
         ]
         blocks = ir.arg("blocks", tirx.Var("blocks", "int32"))
         with T.Kernel(blocks) as block:

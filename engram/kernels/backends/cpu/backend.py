@@ -4,16 +4,16 @@ import ctypes
 import functools
 import platform
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 
-from engram.kernels import plans
 from engram.kernels.backends import cache
 from engram.kernels.backends.cpu import compiler, threads, tiers
-from engram.kernels.backends.interface import Build, Kernel, KernelUnavailableError
-from engram.kernels.contract import Spec
+from engram.kernels.backends.interface import Build, Kernel, KernelUnavailableError, Launch, NativeKernel
+from engram.kernels.contract import FLOAT, Spec
 from engram.kernels.declaration import CpuProgram
 from engram.kernels.registry import declaration_of
 
@@ -40,7 +40,7 @@ class CpuBackend:
                 f"{error}. Set ENGRAM_CACHE_DIR to a folder from which libraries may be loaded."
             ) from error
         launch.restype = ctypes.c_bool
-        return _bind(spec, launch)
+        return _as_kernel(spec, launch)
 
     def build(self, spec: Spec, target: str) -> Build:
         if compiler.identify() is None:
@@ -56,28 +56,27 @@ def _program(spec: Spec) -> CpuProgram:
 
 def _fields(spec: Spec) -> dict[str, str]:
     """The name and `struct` code of each value that a launch packs after `team.h`'s own."""
-    scalars = {name: "d" if kind is float else "q" for name, kind in spec.scalar_types().items()}
+    scalars = {name: "d" if kind is FLOAT else "q" for name, kind in spec.scalar_kinds.items()}
     return dict.fromkeys(spec.operands(), "P") | scalars | dict.fromkeys(_program(spec).late, "q")
 
 
-def _refuse_freed(tensor: torch.Tensor) -> int:
-    raise ValueError(f"every tensor must have memory, but the storage of one of shape {list(tensor.shape)} was freed")
-
-
-def _bind(spec: Spec, launch: Any) -> Kernel:
-    pack = struct.Struct("Pqqq" + "".join(_fields(spec).values())).pack
-    program = _program(spec)
+def _as_kernel(spec: Spec, run: Any) -> Kernel:
+    codes, count, program = "".join(_fields(spec).values()), len(spec.operands()), _program(spec)
+    pack_start, pack_end = struct.Struct("Pqqq" + codes[:count]).pack, struct.Struct(codes[count:]).pack
     late, scratch_bytes = [getattr(spec, field) for field in program.late.values()], program.scratch_bytes(spec)
-    grid_of = functools.lru_cache(plans.MOST_PLANS)(spec.grid)
 
-    def kernel(tensors: Any, scalars: Any) -> None:
-        items, item_size, workers, _ = grid_of(scalars)
-        team = 1 if items == 1 else threads.count(items * item_size, min(items, workers or items))
-        pointers = [0 if tensor is None else tensor.data_ptr() or _refuse_freed(tensor) for tensor in tensors]
-        if not launch(pack(threads.OPENMP_ADDRESS, scratch_bytes, team, workers or team, *pointers, *scalars, *late)):
-            raise MemoryError(f"can't allocate {scratch_bytes} bytes of scratch space for each of {team} threads")
+    def bind(scalars: Any) -> Launch:
+        items, item_size, workers, _ = spec.grid(scalars)
+        most, end = threads.worth_waking(items * item_size, min(items, workers or items)), pack_end(*scalars, *late)
 
-    return kernel
+        def launch(addresses: Sequence[int]) -> None:
+            team = 1 if most == 1 else threads.count(most)
+            if not run(pack_start(threads.OPENMP_ADDRESS, scratch_bytes, team, workers or team, *addresses) + end):
+                raise MemoryError(f"can't allocate {scratch_bytes} bytes of scratch space for each of {team} threads")
+
+        return launch
+
+    return NativeKernel(bind)
 
 
 @functools.lru_cache(maxsize=1)  # an ahead-of-time build asks once for each tier
@@ -86,7 +85,7 @@ def _generate(spec: Spec) -> str:
         from engram.kernels.backends.cpu import source  # imports tilelang, which a warm start never needs
     except (ImportError, OSError) as error:
         raise KernelUnavailableError(f"can't import tilelang ({error}). Install it again.") from error
-    return source.generate(_program(spec).resolve()(spec), _fields(spec))
+    return source.generate(spec, _program(spec).resolve(), _fields(spec))
 
 
 def _fetch(spec: Spec, tier: str) -> Path:

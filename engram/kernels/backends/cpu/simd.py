@@ -1,15 +1,13 @@
 """The vocabulary of the CPU programs: rows of memory, and 16-lane vectors. The headers here implement it."""
 
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tilelang.cpu.language as T
 import torch
-from tvm import tirx
 
 from engram.kernels.backends import Expr
+from engram.kernels.backends.scalars import once
 
 LANES = 16
 # Long sums restart after this many elements, which keeps their rounding error from growing with the width.
@@ -22,29 +20,6 @@ _STORED = {torch.bfloat16: "uint16", torch.float16: "uint16", torch.float32: "fl
 _STORED |= {torch.bool: "uint8", torch.uint8: "uint8", torch.int32: "int32", torch.int64: "int64"}
 _FORMAT = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "float", torch.float64: "double"}
 _STORED |= {torch.int16: "int16"}
-_UNBOUNDED = (2**62,)  # a flat buffer this long is indexed with 64 bits
-
-
-def program(function: Callable[..., None]) -> Any:
-    """`T.prim_func`, but the scalars keep the names by which the launcher finds them.
-
-    TileLang renames a parameter after the last macro argument that received it.
-    """
-    traced = T.prim_func(function)
-    names = inspect.signature(function).parameters
-    named = {
-        old: tirx.Var(name, old.dtype)
-        for old, name in zip(traced.params, names, strict=True)
-        if old not in traced.buffer_map
-    }
-    body = tirx.stmt_functor.substitute(traced.body, named)
-    parameters = [named.get(old, old) for old in traced.params]
-    return tirx.PrimFunc(parameters, body, traced.ret_type, traced.buffer_map, traced.attrs)
-
-
-def memory(dtype: torch.dtype) -> Any:
-    """The annotation of a tensor parameter. Call it for each: parameters that share one become one buffer."""
-    return T.Tensor(_UNBOUNDED, _STORED[dtype])
 
 
 def scalar_type(dtype: torch.dtype) -> str:
@@ -106,7 +81,14 @@ class Tokens:
     def __getitem__(self, t: Expr) -> Rows:
         offset = T.truncdiv(t, self.inner_tokens) * self.outer + T.truncmod(t, self.inner_tokens) * self.inner
         offset = T.if_then_else(t < self.inner_tokens, t * self.inner, offset)  # spares a dense batch the division
-        return replace(self.first, start=pinned(self.first.start + offset))
+        return replace(self.first, start=once(self.first.start + offset))
+
+
+def tokens_of(spec: Any, a: Any, name: str, streaming: Expr = False) -> Tokens:
+    """The operand `name`, which has the strides `outer`, `inner`, and `stream` or `offset`."""
+    offset, stream, outer, inner = (getattr(a, f"{name}_{axis}", 0) for axis in ("offset", "stream", "outer", "inner"))
+    first = Rows(spec.real, spec.operands()[name].dtype, getattr(a, name), offset, stream, streaming)
+    return Tokens(first, a.inner_tokens, outer, inner)
 
 
 def splat(value: Expr) -> Expr:
@@ -128,22 +110,14 @@ def total(lanes: Expr) -> Expr:
 
 def share(count: Expr, worker: Expr, workers: Expr) -> tuple[Expr, Expr]:
     """The range of `count` items that belongs to a worker."""
-    return pinned(T.truncdiv(count * worker, workers)), pinned(T.truncdiv(count * (worker + 1), workers))
-
-
-@T.macro
-def pinned(index: Expr) -> Expr:
-    """Evaluate an index here, once. TileLang would paste it, divisions and all, into the inner loops."""
-    variable = T.alloc_var("int64")
-    variable = T.cast(index, "int64") + 0
-    return variable
+    return once(T.truncdiv(count * worker, workers)), once(T.truncdiv(count * (worker + 1), workers))
 
 
 @T.macro
 def sweep(span: tuple[Expr, Expr], step: Any, *arguments: Any) -> None:
     """Run the macro `step(d, count, *arguments)` over the span's whole vectors, then over the rest."""
-    begin = pinned(span[0])
-    length = pinned(span[1] - span[0])
+    begin = once(span[0])
+    length = once(span[1] - span[0])
     for i in T.serial(length // LANES):
         step(begin + i * LANES, LANES, *arguments)
     if length % LANES != 0:

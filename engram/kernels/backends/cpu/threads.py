@@ -26,8 +26,10 @@ _openmp = _find_openmp()
 OPENMP_ADDRESS = 0 if _openmp is None else ctypes.addressof(_openmp)
 
 
-def count(elements: int, workers: int) -> int:
+def worth_waking(elements: int, workers: int) -> int:
+    return max(min(elements // _ELEMENTS_PER_THREAD, workers), 1)
+
+
+def count(most: int) -> int:
     # A forked child inherits OpenMP's pool without its threads, and would wait for them for ever.
-    if elements < 2 * _ELEMENTS_PER_THREAD or _openmp is None or os.getpid() != IMPORTING_PROCESS:
-        return 1
-    return min(elements // _ELEMENTS_PER_THREAD, workers, torch.get_num_threads())
+    return 1 if _openmp is None or os.getpid() != IMPORTING_PROCESS else min(most, torch.get_num_threads())

@@ -9,7 +9,7 @@ import torch
 from engram import torch_private
 from engram.kernels.backends.cuda import binaries, nvcc
 from engram.kernels.backends.cuda.driver import DriverError, Gpu, Module, open_driver
-from engram.kernels.backends.cuda.launcher import Launcher
+from engram.kernels.backends.cuda.launcher import as_kernel
 from engram.kernels.backends.interface import Backend, Build, Kernel, KernelUnavailableError
 from engram.kernels.contract import Spec
 
@@ -45,7 +45,7 @@ class CudaBackend:
         entry = binaries.fetch(spec, binaries.target_for(gpu.major, gpu.minor), self.compiler)
         try:
             module = Module(gpu, self.read_cubin(entry))
-            return Launcher(spec, module, binaries.variants(entry), lambda: self.current_stream(index))
+            return as_kernel(spec, module, binaries.variants(entry), lambda: self.current_stream(index))
         except DriverError as error:
             raise KernelUnavailableError(
                 f"the driver refused the kernel in {entry} ({error}). "

@@ -62,7 +62,7 @@ def generate(spec: Spec) -> tuple[str, list[Variant]]:
         lowered = [lower(spec, *case) for case in cases]
     except Exception as error:
         raise KernelUnavailableError(f"TileLang failed to lower {spec} ({error!r}). Please report this.") from error
-    return "".join(source for source, _ in lowered), [variant for _, variant in lowered]
+    return "".join(source for source, _ in lowered), [Variant(*fields) for _, fields in lowered]
 
 
 def fetch(spec: Spec, target: str, compiler: Compiler) -> Path:

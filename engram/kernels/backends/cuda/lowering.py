@@ -12,9 +12,8 @@ from tilelang.backend.target import determine_target
 from tilelang.language.eager.builder import Builder
 from tvm.script.ir_builder import IRBuilder
 
-from engram.kernels.backends.cuda.binaries import Variant, program_of
 from engram.kernels.backends.passes import SkipNeedless
-from engram.kernels.contract import Spec
+from engram.kernels.contract import FLOAT, Spec
 from engram.kernels.registry import declaration_of
 
 # Tensors are flat and indexed by their strides. This extent makes TileLang keep every index in 64 bits.
@@ -33,11 +32,12 @@ _PASS_CONFIG = {
 _LOOP_COPYING_PASS = "s_tir.HoistIfThenElse"  # a branch hoisted out of a loop copies the loop
 
 
-def lower(spec: Spec, suffix: str, aligned_lanes: int | None, constants: Mapping[str, int]) -> tuple[str, Variant]:
-    builder = Builder()
+def lower(spec: Spec, suffix: str, aligned_lanes: int | None, constants: Mapping[str, int]) -> tuple[str, Any]:
+    """The source of one variant, and the fields of its `binaries.Variant`."""
+    builder, entry = Builder(), declaration_of(spec).programs["cuda"].resolve()
     with builder.prim_func(declaration_of(spec).name + suffix):
         declared = {name: builder.arg(name, kind) for name, kind in _declare(spec).items()}
-        program_of(spec).resolve()(spec, aligned_lanes is not None, SimpleNamespace(**{**declared, **constants}))
+        entry(spec, aligned_lanes is not None, SimpleNamespace(**{**declared, **constants}))
         # TileLang renames a parameter after each local that it is assigned to, and the launcher finds them by name.
         for name, parameter in declared.items():
             IRBuilder.name(name, parameter)
@@ -49,19 +49,14 @@ def lower(spec: Spec, suffix: str, aligned_lanes: int | None, constants: Mapping
     ):
         artifact = tilelang.lower(builder.get(), target=target)
     (function,) = artifact.device_mod.functions.values()
-    return artifact.kernel_source, Variant(
-        name=str(function.attrs["global_symbol"]),
-        parameters=[parameter.name for parameter in function.params],
-        threads=int(function.attrs["thread_extent"]["threadIdx.x"]),
-        shared_bytes=int(function.attrs.get("dyn_shared_memory_buf", 0)),
-        aligned_lanes=aligned_lanes,
-        constants=dict(constants),
-    )
+    name, parameters = str(function.attrs["global_symbol"]), [parameter.name for parameter in function.params]
+    threads, shared = function.attrs["thread_extent"]["threadIdx.x"], function.attrs.get("dyn_shared_memory_buf", 0)
+    return artifact.kernel_source, (name, parameters, int(threads), int(shared), aligned_lanes, dict(constants))
 
 
 def _declare(spec: Spec) -> dict[str, Any]:
     tensors = {name: T.Tensor((T.int64(_EXTENT),), _dtype_name(each.dtype)) for name, each in spec.operands().items()}
-    scalars = {name: T.float32() if kind is float else T.int64() for name, kind in spec.scalar_types().items()}
+    scalars = {name: T.float32() if kind is FLOAT else T.int64() for name, kind in spec.scalar_kinds.items()}
     return tensors | scalars | {"blocks": T.int32()}
 
 

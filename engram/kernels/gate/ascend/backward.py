@@ -10,7 +10,7 @@ from engram.kernels.backends.ascend.tiles import Tile, first_that_fits
 from engram.kernels.backends.ascend.tracing import serial, trace, when
 from engram.kernels.backends.ascend.vectors import LANES, Sum, Vector, each_vector, splat
 from engram.kernels.gate.ascend.key_pass import KeyPass
-from engram.kernels.gate.ascend.plan import STATISTICS, Plan, Step, Token, Value, plans
+from engram.kernels.gate.ascend.tiling import STATISTICS, Step, Tiling, Token, Value, tilings
 from engram.kernels.gate.contract import GateBackwardSpec
 
 
@@ -19,20 +19,20 @@ def gate_backward(spec: GateBackwardSpec) -> Any:
 
 
 def choose_layout(spec: GateBackwardSpec) -> "_Backward":
-    return first_that_fits(_Backward(spec, plan) for plan in plans(spec, weights=2))
+    return first_that_fits(_Backward(spec, tiling) for tiling in tilings(spec, weights=2))
 
 
 class _Backward(KeyPass):
-    def __init__(self, spec: GateBackwardSpec, plan: Plan) -> None:
-        super().__init__(spec, plan, spec.residual, keeps_go=plan.keeps_rows)
+    def __init__(self, spec: GateBackwardSpec, tiling: Tiling) -> None:
+        super().__init__(spec, tiling, spec.residual, keeps_go=tiling.keeps_rows)
         self.value_inbox, self.value_outbox = self.inbox(), self.outbox()
         self.statistics = self.tile("statistics", len(STATISTICS), LANES, ring=self.statistics_inbox)
-        self.go = self.tile("go_in", plan.rows, plan.pitch, spec.dtype, self.value_inbox)
-        self.v = Value(self, spec, plan, self.value_inbox)
-        self.sums = RowSums(self, 1, plan.rows, spec.hidden_size, plan.pitch)
-        self.grad_v = self.tile("grad_v_out", plan.tokens, plan.pitch, spec.kv_dtype, self.value_outbox)
+        self.go = self.tile("go_in", tiling.rows, tiling.pitch, spec.dtype, self.value_inbox)
+        self.v = Value(self, spec, tiling, self.value_inbox)
+        self.sums = RowSums(self, 1, tiling.rows, spec.hidden_size, tiling.pitch)
+        self.grad_v = self.tile("grad_v_out", tiling.tokens, tiling.pitch, spec.kv_dtype, self.value_outbox)
         self.grad_v_so_far = None
-        if plan.streams < spec.hc_mult:
+        if tiling.streams < spec.hc_mult:
             self.grad_v_so_far = self.tile("grad_v_so_far", 1, pitch_for(spec.hidden_size))
 
     def run(self, tensors: Any, scalars: Any, block: Expr, blocks: Expr) -> None:
@@ -42,11 +42,11 @@ class _Backward(KeyPass):
             self._run_step(step)
 
     def _run_step(self, step: Step) -> None:
-        width, pitch = self.spec.hidden_size, self.plan.pitch
+        width, pitch = self.spec.hidden_size, self.tiling.pitch
         with self.statistics_inbox.filling():
             for index, name in enumerate(STATISTICS):
                 start = step.first * self.spec.hc_mult + step.first_stream
-                self.statistics[index, 0].fetch(getattr(self.tensors, name), start, step.count * self.plan.streams)
+                self.statistics[index, 0].fetch(getattr(self.tensors, name), start, step.count * self.tiling.streams)
         with self.statistics_inbox.draining():
             self.sums.restart()
             if self.grad_v_so_far:
@@ -68,7 +68,7 @@ class _Backward(KeyPass):
                     self.v.fetch(step, token, span)
 
     def _write_grad_v(self, step: Step, span: Span) -> None:
-        scalars, streams = self.scalars, self.plan.streams
+        scalars, streams = self.scalars, self.tiling.streams
         with self.value_inbox.draining(), self.value_outbox.filling():
             for token in step.each_token():
                 with when(token.is_live):
@@ -93,7 +93,7 @@ class _Backward(KeyPass):
         self.sums.add(row, span, factors)
 
     def _sum_over_streams(self, token: Token, span: Span) -> None:
-        gates = [self.statistics[0, token.row + stream].broadcast() for stream in range(self.plan.streams)]
+        gates = [self.statistics[0, token.row + stream].broadcast() for stream in range(self.tiling.streams)]
         zero = splat(0)
         for column in each_vector(span.width):
             so_far = self.grad_v_so_far and self.grad_v_so_far[0, span.start + column]

@@ -9,8 +9,8 @@ from engram.kernels.backends.ascend.rows import Span, each_span, pitch_for
 from engram.kernels.backends.ascend.tiles import Tile, first_that_fits
 from engram.kernels.backends.ascend.tracing import serial, trace, when
 from engram.kernels.backends.ascend.vectors import LANES, Sum, each_vector
-from engram.kernels.gate.ascend.plan import STATISTICS, Plan, Step, Token, Value, each_step, plans
 from engram.kernels.gate.ascend.score_pass import ScorePass
+from engram.kernels.gate.ascend.tiling import STATISTICS, Step, Tiling, Token, Value, each_step, tilings
 from engram.kernels.gate.contract import GateForwardSpec
 
 
@@ -19,31 +19,31 @@ def gate_forward(spec: GateForwardSpec) -> Any:
 
 
 def choose_layout(spec: GateForwardSpec) -> "_Forward":
-    return first_that_fits(_Forward(spec, plan) for plan in plans(spec, weights=1))
+    return first_that_fits(_Forward(spec, tiling) for tiling in tilings(spec, weights=1))
 
 
 class _Forward(ScorePass):
-    def __init__(self, spec: GateForwardSpec, plan: Plan) -> None:
-        super().__init__(spec, plan, spec.weight_dtype)
+    def __init__(self, spec: GateForwardSpec, tiling: Tiling) -> None:
+        super().__init__(spec, tiling, spec.weight_dtype)
         self.value_inbox, self.statistics_outbox, self.out_outbox = self.inbox(), self.outbox(), self.outbox()
-        self.v = Value(self, spec, plan, self.value_inbox)
-        if spec.residual and plan.keeps_rows:
-            self.x_kept = self.tile("x_kept", plan.rows, pitch_for(spec.hidden_size), spec.dtype)
+        self.v = Value(self, spec, tiling, self.value_inbox)
+        if spec.residual and tiling.keeps_rows:
+            self.x_kept = self.tile("x_kept", tiling.rows, pitch_for(spec.hidden_size), spec.dtype)
         elif spec.residual:
-            self.x_again = self.tile("x_again", plan.rows, plan.pitch, spec.dtype, self.value_inbox)
+            self.x_again = self.tile("x_again", tiling.rows, tiling.pitch, spec.dtype, self.value_inbox)
         self.statistics = self.tile("statistics", len(STATISTICS), LANES, ring=self.statistics_outbox)
-        self.out = self.tile("out_out", plan.rows, plan.pitch, spec.dtype, self.out_outbox)
+        self.out = self.tile("out_out", tiling.rows, tiling.pitch, spec.dtype, self.out_outbox)
 
     def run(self, tensors: Any, scalars: Any, block: Expr, blocks: Expr) -> None:
         self.tensors, self.scalars = tensors, scalars
         self.weight_tensors = tensors.weight, tensors.weight_embed
         with self.allocated():
             self.keep_weight()
-            for step in each_step(self.spec, self.plan, tensors, scalars, block, blocks):
+            for step in each_step(self.spec, self.tiling, tensors, scalars, block, blocks):
                 self.sum_rows(step)
                 with self.statistics_outbox.filling():
                     self.store_statistics(step, self.statistics, self.gate_statistics)
-                    for span in each_span(self.spec.hidden_size, self.plan.pitch):
+                    for span in each_span(self.spec.hidden_size, self.tiling.pitch):
                         self._fetch_output_inputs(step, span)
                         self._write_output(step, span)
                 self._save_statistics(step)
@@ -57,7 +57,7 @@ class _Forward(ScorePass):
                     step.fetch_rows(self.x_again, "x", token, span)
 
     def _write_output(self, step: Step, span: Span) -> None:
-        scalars, streams = self.scalars, self.plan.streams
+        scalars, streams = self.scalars, self.tiling.streams
         x = self.x_kept[0, span.start] if self.x_kept else self.x_again
         with self.value_inbox.draining(), self.out_outbox.filling():
             for token in step.each_token():
@@ -74,7 +74,7 @@ class _Forward(ScorePass):
 
     def _apply_gate(self, token: Token, span: Span, x: Tile | None, v: Tile) -> None:
         with T.SimdVF():
-            for stream in serial(self.plan.streams, "stream"):
+            for stream in serial(self.tiling.streams, "stream"):
                 row = token.row + stream
                 g = self.statistics[0, row].broadcast()
                 for column in each_vector(span.width):
@@ -85,4 +85,4 @@ class _Forward(ScorePass):
         with self.statistics_outbox.draining(), when(self.scalars.save != 0):
             for index, name in enumerate(STATISTICS):
                 start = step.first * self.spec.hc_mult + step.first_stream
-                self.statistics[index, 0].send(getattr(self.tensors, name), start, step.count * self.plan.streams)
+                self.statistics[index, 0].send(getattr(self.tensors, name), start, step.count * self.tiling.streams)

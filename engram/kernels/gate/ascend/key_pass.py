@@ -12,7 +12,7 @@ from engram.kernels.backends.ascend.tiles import Layout, Tile, order
 from engram.kernels.backends.ascend.tracing import each_worker, serial, when
 from engram.kernels.backends.ascend.vectors import LANES, Sum, Vector, each_vector, lanewise, splat
 from engram.kernels.gate import formulas
-from engram.kernels.gate.ascend.plan import Plan, Rows, Step, Weight, each_step
+from engram.kernels.gate.ascend.tiling import Rows, Step, Tiling, Weight, each_step
 
 
 class KeyPass(Layout):
@@ -24,26 +24,26 @@ class KeyPass(Layout):
     wants_keys: Expr = True
     wants_weight: Expr = True
 
-    def __init__(self, spec: Rows, plan: Plan, residual: bool, keeps_go: bool) -> None:
+    def __init__(self, spec: Rows, tiling: Tiling, residual: bool, keeps_go: bool) -> None:
         super().__init__()
-        self.spec, self.plan = spec, plan
+        self.spec, self.tiling = spec, tiling
         self.statistics_inbox, self.key_inbox, self.key_outbox = self.inbox(), self.inbox(), self.outbox()
         self.coefficients = self.tile("coefficients", len(formulas.Coefficients._fields), LANES)
-        self.x = self.tile("x_in", plan.rows, plan.pitch, spec.dtype, self.key_inbox)
-        self.k = self.tile("k_in", plan.rows, plan.pitch, spec.kv_dtype, self.key_inbox)
+        self.x = self.tile("x_in", tiling.rows, tiling.pitch, spec.dtype, self.key_inbox)
+        self.k = self.tile("k_in", tiling.rows, tiling.pitch, spec.kv_dtype, self.key_inbox)
         self.go_kept = self.go_again = None
         if residual and keeps_go:
-            self.go_kept = self.tile("go_kept", plan.rows, pitch_for(spec.hidden_size), spec.dtype)
+            self.go_kept = self.tile("go_kept", tiling.rows, pitch_for(spec.hidden_size), spec.dtype)
         elif residual:
-            self.go_again = self.tile("go_again", plan.rows, plan.pitch, spec.dtype, self.key_inbox)
+            self.go_again = self.tile("go_again", tiling.rows, tiling.pitch, spec.dtype, self.key_inbox)
         # With room for only one, `grad_w` stays: it would have to travel both ways.
-        self.w = Weight(self, "w", spec, plan, torch.float32, self.key_inbox, plan.kept_weights > 1)
-        self.grad_w = Weight(self, "grad_w", spec, plan, torch.float32, self.key_inbox, plan.kept_weights > 0)
+        self.w = Weight(self, "w", spec, tiling, torch.float32, self.key_inbox, tiling.kept_weights > 1)
+        self.grad_w = Weight(self, "grad_w", spec, tiling, torch.float32, self.key_inbox, tiling.kept_weights > 0)
         self.grad_w_out = None
-        if not plan.kept_weights:
-            self.grad_w_out = self.tile("grad_w_out", plan.streams, plan.pitch, ring=self.key_outbox)
-        self.grad_x = self.tile("grad_x_out", plan.rows, plan.pitch, spec.dtype, self.key_outbox)
-        self.grad_k = self.tile("grad_k_out", plan.rows, plan.pitch, spec.kv_dtype, self.key_outbox)
+        if not tiling.kept_weights:
+            self.grad_w_out = self.tile("grad_w_out", tiling.streams, tiling.pitch, ring=self.key_outbox)
+        self.grad_x = self.tile("grad_x_out", tiling.rows, tiling.pitch, spec.dtype, self.key_outbox)
+        self.grad_k = self.tile("grad_k_out", tiling.rows, tiling.pitch, spec.kv_dtype, self.key_outbox)
 
     def each_worker_step(self, block: Expr, blocks: Expr) -> Iterator[Step]:
         """The whole kernel, but for what it does in a step."""
@@ -57,7 +57,7 @@ class KeyPass(Layout):
             for worker in each_worker(workers, block, blocks):
                 self.partial_start = worker * (spec.hc_mult * spec.hidden_size)
                 self._clear_partial()
-                yield from each_step(spec, self.plan, self.tensors, self.scalars, worker, workers)
+                yield from each_step(spec, self.tiling, self.tensors, self.scalars, worker, workers)
                 self._send_kept_partial()
 
     def store_coefficients(self, grad_g: Vector, dot: Vector, rstd_x: Vector, rstd_k: Vector) -> None:
@@ -72,7 +72,7 @@ class KeyPass(Layout):
         if self.grad_w_out:
             with when(step.first_stream == 0):
                 order("MTE3", "MTE2")  # this token reads the partial that the last one wrote
-        for span in each_span(self.spec.hidden_size, self.plan.pitch):
+        for span in each_span(self.spec.hidden_size, self.tiling.pitch):
             self._fetch_key_inputs(step, span)
             self._write_span(step, span)
 
@@ -89,7 +89,7 @@ class KeyPass(Layout):
                         self.grad_w.fetch_span(self.tensors.partial, step, span, self.partial_start)
 
     def _write_span(self, step: Step, span: Span) -> None:
-        tensors, scalars, width, streams = self.tensors, self.scalars, self.spec.hidden_size, self.plan.streams
+        tensors, scalars, width, streams = self.tensors, self.scalars, self.spec.hidden_size, self.tiling.streams
         go = self.go_kept[0, span.start] if self.go_kept else self.go_again
         with self.key_inbox.draining(), self.key_outbox.filling():
             for token in step.each_token():
@@ -127,13 +127,13 @@ class KeyPass(Layout):
             (self.grad_w_out or grad_w)[stream, column].store(total)
 
     def _clear_partial(self) -> None:
-        width, streams = self.spec.hidden_size, self.plan.streams
+        width, streams = self.spec.hidden_size, self.tiling.streams
         if not self.grad_w_out:
             self.grad_w.tile.clear(width, self.spec.hc_mult)
             return
         with when(self.wants_weight):
             for group in serial(self.spec.hc_mult // streams, "group"):
-                for span in each_span(width, self.plan.pitch):
+                for span in each_span(width, self.tiling.pitch):
                     with self.key_outbox.filling():
                         self.grad_w_out.clear(span.width, streams)
                     with self.key_outbox.draining():

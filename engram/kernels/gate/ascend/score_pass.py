@@ -12,8 +12,8 @@ from engram.kernels.backends.ascend.tiles import Layout, Tile, order
 from engram.kernels.backends.ascend.tracing import serial, when
 from engram.kernels.backends.ascend.vectors import Vector, each_vector, lanewise, splat
 from engram.kernels.gate import formulas
-from engram.kernels.gate.ascend.plan import Plan, Rows, Step, Weight
-from engram.kernels.weights.ascend import fuse
+from engram.kernels.gate.ascend.tiling import Rows, Step, Tiling, Weight
+from engram.kernels.shared.ascend import fuse
 
 
 class ScorePass(Layout):
@@ -26,31 +26,31 @@ class ScorePass(Layout):
     x_kept: Tile | None = None
     x_again: Tile | None = None
 
-    def __init__(self, spec: Rows, plan: Plan, weight_dtype: torch.dtype | None) -> None:
+    def __init__(self, spec: Rows, tiling: Tiling, weight_dtype: torch.dtype | None) -> None:
         super().__init__()
-        self.spec, self.plan, self._weight_dtype = spec, plan, weight_dtype
+        self.spec, self.tiling, self._weight_dtype = spec, tiling, weight_dtype
         self.score_inbox = self.inbox()
-        self.x = self.tile("x_in", plan.rows, plan.pitch, spec.dtype, self.score_inbox)
-        self.k = self.tile("k_in", plan.rows, plan.pitch, spec.kv_dtype, self.score_inbox)
-        if weight_dtype and not plan.kept_weights:
+        self.x = self.tile("x_in", tiling.rows, tiling.pitch, spec.dtype, self.score_inbox)
+        self.k = self.tile("k_in", tiling.rows, tiling.pitch, spec.kv_dtype, self.score_inbox)
+        if weight_dtype and not tiling.kept_weights:
             names, dtype = ["w_hidden", "w_embed"], weight_dtype
         else:
             names, dtype = ["w"], torch.float32
         self.weights = [
-            Weight(self, name, spec, plan, dtype, self.score_inbox, plan.kept_weights > 0) for name in names
+            Weight(self, name, spec, tiling, dtype, self.score_inbox, tiling.kept_weights > 0) for name in names
         ]
-        self.sums = RowSums(self, 3, plan.rows, spec.hidden_size, plan.pitch)
+        self.sums = RowSums(self, 3, tiling.rows, spec.hidden_size, tiling.pitch)
 
     def keep_weight(self) -> None:
-        if self.plan.kept_weights and self._weight_dtype:
+        if self.tiling.kept_weights and self._weight_dtype:
             self._fuse_weights(self._weight_dtype)
-        elif self.plan.kept_weights:
+        elif self.tiling.kept_weights:
             self.weights[0].fetch_whole(self.weight_tensors[0])
             order("MTE2", "V")
 
     def sum_rows(self, step: Step) -> None:
         self.sums.restart()
-        for span in each_span(self.spec.hidden_size, self.plan.pitch):
+        for span in each_span(self.spec.hidden_size, self.tiling.pitch):
             self._fetch_score_inputs(step, span)
             self._add_to_sums(step, span)
 
@@ -71,13 +71,13 @@ class ScorePass(Layout):
         for token in step.each_token():
             with when(token.is_masked), T.SimdVF():
                 zero = splat(0)
-                for stream in serial(self.plan.streams, "stream"):
+                for stream in serial(self.tiling.streams, "stream"):
                     for index in range(tile.storage.rows):
                         tile[index, token.row + stream].store_first(zero)
 
     def _fuse_weights(self, dtype: torch.dtype) -> None:
         """Form the kept weight. Its factors come through the tiles of `x` and `k`, which are still idle."""
-        width, streams, fused = self.spec.hidden_size, self.plan.streams, self.weights[0].tile
+        width, streams, fused = self.spec.hidden_size, self.tiling.streams, self.weights[0].tile
         hidden, embed = self.x.viewed_as(dtype), self.k.viewed_as(dtype)
         for group in serial(self.spec.hc_mult // streams, "group"):
             for span in each_span(width, min(hidden.storage.pitch, embed.storage.pitch)):
@@ -106,12 +106,12 @@ class ScorePass(Layout):
         with self.score_inbox.draining():
             for token in step.each_token():
                 with when(token.is_live), T.SimdVF():
-                    for stream in serial(self.plan.streams, "stream"):
+                    for stream in serial(self.tiling.streams, "stream"):
                         self._add_row(step, span, stream, token.row + stream)
                 if self.x_kept:
                     with when(token.is_masked):
                         kept = self.x_kept[token.row, span.start]
-                        kept.copy_from(self.x[token.row, 0], span.width, self.plan.streams)
+                        kept.copy_from(self.x[token.row, 0], span.width, self.tiling.streams)
 
     def _add_row(self, step: Step, span: Span, stream: Expr, row: Expr) -> None:
         shift = splat(self.scalars.shift) if len(self.weights) == 2 else None

@@ -3,36 +3,31 @@
 A token is read from memory once: the first sweep forms `grad_v` and `sum_d go·v`, and the second finds `go` in the
 cache. Both prefetch ahead, so memory never waits for the arithmetic.
 """
-# mypy: disable-error-code="valid-type"
 
 from typing import Any
 
 import tilelang.cpu.language as T
-import torch
 
 from engram.kernels.backends import Expr
 from engram.kernels.backends.cpu.simd import (
     STREAMING_BYTES,
     Rows,
-    Tokens,
     fma,
-    memory,
-    program,
     scalar_type,
     share,
     sum_row,
     sweep,
+    tokens_of,
     vector_type,
     zeros,
 )
-from engram.kernels.contract import compute_dtype
 from engram.kernels.gate.contract import GateBackwardSpec
-from engram.kernels.gate.cpu.steps import pass_through, stream_gradients, write_coefficients
+from engram.kernels.gate.cpu.steps import stream_gradients, write_coefficients
+from engram.kernels.shared.cpu import pass_through
 
 
-def gate_backward(spec: GateBackwardSpec) -> Any:
-    H = spec.hc_mult
-    real = compute_dtype(spec.dtype, spec.kv_dtype)
+def gate_backward(spec: GateBackwardSpec, a: Any) -> None:
+    H, real = spec.hc_mult, spec.real
     scalar = scalar_type(real)
 
     @T.macro
@@ -50,93 +45,52 @@ def gate_backward(spec: GateBackwardSpec) -> Any:
         if want_value != 0:
             grad_vs.store(d, n, grad_v[0])
 
-    @program
-    def main(
-        grad_out: memory(spec.dtype),
-        x: memory(spec.dtype),
-        keys: memory(spec.kv_dtype),
-        value: memory(spec.kv_dtype),
-        weight: memory(real),
-        mask: memory(torch.bool),
-        dot: memory(real),
-        gate: memory(real),
-        rstd_x: memory(real),
-        rstd_k: memory(real),
-        grad_x: memory(spec.dtype),
-        grad_keys: memory(spec.kv_dtype),
-        grad_value: memory(spec.kv_dtype),
-        partial: memory(real),
-        tokens: T.int64,
-        inner_tokens: T.int64,
-        grad_out_outer: T.int64,
-        grad_out_inner: T.int64,
-        grad_out_stream: T.int64,
-        x_outer: T.int64,
-        x_inner: T.int64,
-        x_stream: T.int64,
-        keys_outer: T.int64,
-        keys_inner: T.int64,
-        keys_stream: T.int64,
-        value_offset: T.int64,
-        value_outer: T.int64,
-        value_inner: T.int64,
-        grad_keys_token: T.int64,
-        grad_value_offset: T.int64,
-        grad_value_token: T.int64,
-        masked: T.int64,
-        want_x: T.int64,
-        want_keys: T.int64,
-        want_value: T.int64,
-        want_weight: T.int64,
-        clamp: T.float64,
-        D: T.int64,
-        worker: T.int64,
-        workers: T.int64,
-    ) -> None:
-        with T.Kernel(1):
-            g = T.alloc_local((H,), scalar)
-            grad_g = T.alloc_local((H,), scalar)
-            cs = T.alloc_local((H, 3), scalar)
-            width = T.cast(D, scalar)
-            streaming = tokens * D * (H * spec.dtype.itemsize) > STREAMING_BYTES
-            ws = Rows(real, real, weight, 0, D)
-            grad_ws = Rows(real, real, partial, worker * H * D, D)
-            if want_weight != 0:
-                grad_ws.clear(H * D)
-            first, last = share(tokens, worker, workers)
-            first_gos = Rows(real, spec.dtype, grad_out, 0, grad_out_stream)
-            all_gos = Tokens(first_gos, inner_tokens, grad_out_outer, grad_out_inner)
-            all_xs = Tokens(Rows(real, spec.dtype, x, 0, x_stream), inner_tokens, x_outer, x_inner)
-            all_ks = Tokens(Rows(real, spec.kv_dtype, keys, 0, keys_stream), inner_tokens, keys_outer, keys_inner)
-            all_vs = Tokens(Rows(real, spec.kv_dtype, value, value_offset), inner_tokens, value_outer, value_inner)
-            wanted = want_x, want_keys, want_weight
-            for t in T.serial(first, last):
-                gos, xs, ks, vs = all_gos[t], all_xs[t], all_ks[t], all_vs[t]
-                after = T.min(t + 1, last - 1)
-                next_gos, next_ks = all_gos[after], all_ks[after]
-                grad_xs = Rows(real, spec.dtype, grad_x, t * H * D, D, streaming)
-                grad_ks = Rows(real, spec.kv_dtype, grad_keys, t * grad_keys_token, D, streaming)
-                grad_vs = Rows(real, spec.kv_dtype, grad_value, grad_value_offset + t * grad_value_token, 0, streaming)
-                if masked == 0 or mask[t] != 0:
+    @T.macro
+    def main() -> None:
+        g = T.alloc_local((H,), scalar)
+        grad_g = T.alloc_local((H,), scalar)
+        cs = T.alloc_local((H, 3), scalar)
+        width = T.cast(a.D, scalar)
+        streaming = a.tokens * a.D * (H * spec.dtype.itemsize) > STREAMING_BYTES
+        ws = Rows(real, real, a.weight, 0, a.D)
+        grad_ws = Rows(real, real, a.partial, a.worker * H * a.D, a.D)
+        if a.want_weight != 0:
+            grad_ws.clear(H * a.D)
+        first, last = share(a.tokens, a.worker, a.workers)
+        all_gos = tokens_of(spec, a, "grad_out")
+        all_xs = tokens_of(spec, a, "x")
+        all_ks = tokens_of(spec, a, "keys")
+        all_vs = tokens_of(spec, a, "value")
+        wanted = a.want_x, a.want_keys, a.want_weight
+        for t in T.serial(first, last):
+            gos, xs, ks, vs = all_gos[t], all_xs[t], all_ks[t], all_vs[t]
+            after = T.min(t + 1, last - 1)
+            next_gos, next_ks = all_gos[after], all_ks[after]
+            grad_xs = Rows(real, spec.dtype, a.grad_x, t * H * a.D, a.D, streaming)
+            grad_ks = Rows(real, spec.kv_dtype, a.grad_keys, t * a.grad_keys_token, a.D, streaming)
+            grad_vs = Rows(
+                real, spec.kv_dtype, a.grad_value, a.grad_value_offset + t * a.grad_value_token, 0, streaming
+            )
+            if a.masked == 0 or a.mask[t] != 0:
+                for h in T.serial(H):
+                    g[h] = a.gate[t * H + h]
+                sum_row(grad_g, a.D, value_gradient, gos, g, vs, grad_vs, a.want_value, xs)
+                if a.want_x + a.want_keys + a.want_weight != 0:
                     for h in T.serial(H):
-                        g[h] = gate[t * H + h]
-                    sum_row(grad_g, D, value_gradient, gos, g, vs, grad_vs, want_value, xs)
-                    if want_x + want_keys + want_weight != 0:
-                        for h in T.serial(H):
-                            stats = dot[t * H + h], rstd_x[t * H + h], rstd_k[t * H + h]
-                            write_coefficients(cs, h, grad_g[h], stats, width, clamp)
-                        for h in T.serial(H):
-                            c0, c1, c2 = cs[h, 0], cs[h, 1], cs[h, 2]
-                            inputs = gos[h] if spec.residual else None, xs[h], ks[h], ws[h]
-                            upcoming = next_gos[h], next_ks[h]
-                            outputs = grad_xs[h], grad_ks[h], grad_ws[h]
-                            sweep((0, D), stream_gradients, inputs, (c0, c1, c2), outputs, wanted, upcoming)
-                else:
-                    if want_x != 0:
-                        pass_through(grad_xs, gos if spec.residual else None, H, D)
-                    if want_keys != 0:
-                        grad_ks.clear(H * D)
-                    if want_value != 0:
-                        grad_vs.clear(D)
+                        stats = a.dot[t * H + h], a.rstd_x[t * H + h], a.rstd_k[t * H + h]
+                        write_coefficients(cs, h, grad_g[h], stats, width, a.clamp)
+                    for h in T.serial(H):
+                        c0, c1, c2 = cs[h, 0], cs[h, 1], cs[h, 2]
+                        inputs = gos[h] if spec.residual else None, xs[h], ks[h], ws[h]
+                        upcoming = next_gos[h], next_ks[h]
+                        outputs = grad_xs[h], grad_ks[h], grad_ws[h]
+                        sweep((0, a.D), stream_gradients, inputs, (c0, c1, c2), outputs, wanted, upcoming)
+            else:
+                if a.want_x != 0:
+                    pass_through(grad_xs, gos if spec.residual else None, H, a.D)
+                if a.want_keys != 0:
+                    grad_ks.clear(H * a.D)
+                if a.want_value != 0:
+                    grad_vs.clear(a.D)
 
-    return main
+    main()

@@ -7,7 +7,7 @@ import tilelang.cpu.language as T
 from engram.kernels.backends import Expr
 from engram.kernels.backends.cpu.simd import Rows, fma, prefetch_each
 from engram.kernels.gate import formulas
-from engram.kernels.weights.cpu import Product
+from engram.kernels.shared.cpu import Product
 
 # From here on, a worker gains by multiplying the two weights once, into its scratch space.
 TOKENS_WORTH_A_COPY = 3
@@ -63,13 +63,3 @@ def stream_gradients(d: Expr, n: Expr, inputs: Any, c: Any, outputs: Any, wanted
     if wanted[2] != 0:
         grad_w = grad_ws.load(d, n)
         grad_ws.store(d, n, fma(c[0] * x, k, grad_w))
-
-
-@T.macro
-def pass_through(targets: Rows, residuals: Rows | None, H: int, D: Expr) -> None:
-    """A masked token's rows: the residual's bits, or zeros without one."""
-    for h in T.serial(H):
-        if residuals is not None:
-            targets[h].copy_bits(residuals[h], D)
-        else:
-            targets[h].clear(D)

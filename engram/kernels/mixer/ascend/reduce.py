@@ -11,7 +11,7 @@ from engram.kernels.backends.ascend.tracing import serial, trace, wide
 from engram.kernels.backends.ascend.vectors import Sum, each_vector, splat
 from engram.kernels.mixer.ascend.weights import Weights
 from engram.kernels.mixer.contract import ReduceSpec
-from engram.kernels.weights.ascend import PITCH, Partials, each_weight_span
+from engram.kernels.shared.ascend import PITCH, Partials, each_weight_span
 
 
 def mixer_reduce(spec: ReduceSpec) -> Any:

@@ -10,12 +10,12 @@ from engram.kernels.backends.ascend.rows import RowSums, Span, each_span
 from engram.kernels.backends.ascend.tiles import first_that_fits
 from engram.kernels.backends.ascend.tracing import serial, trace, when
 from engram.kernels.backends.ascend.vectors import LANES, Vector, each_vector, lanewise, splat
-from engram.kernels.gate.ascend.plan import Plan, Step, each_step, plans
 from engram.kernels.gate.ascend.score_pass import ScorePass
+from engram.kernels.gate.ascend.tiling import Step, Tiling, each_step, tilings
 from engram.kernels.mixer import formulas
 from engram.kernels.mixer.ascend.weights import Weights
 from engram.kernels.mixer.contract import STATISTICS, ScoreSpec
-from engram.kernels.weights.ascend import PITCH, each_weight_span, fuse
+from engram.kernels.shared.ascend import PITCH, each_weight_span, fuse
 
 
 def mixer_score(spec: ScoreSpec) -> Any:
@@ -23,16 +23,16 @@ def mixer_score(spec: ScoreSpec) -> Any:
 
 
 def choose_layout(spec: ScoreSpec) -> "_Score":
-    return first_that_fits(_Score(spec, plan) for plan in plans(spec, weights=1))
+    return first_that_fits(_Score(spec, tiling) for tiling in tilings(spec, weights=1))
 
 
 class _Score(ScorePass):
-    def __init__(self, spec: ScoreSpec, plan: Plan) -> None:
-        super().__init__(spec, plan, spec.weight_dtype)
+    def __init__(self, spec: ScoreSpec, tiling: Tiling) -> None:
+        super().__init__(spec, tiling, spec.weight_dtype)
         self.kernel_size = spec.kernel_size
         self.value_inbox, self.statistics_outbox, self.products_outbox = self.inbox(), self.outbox(), self.outbox()
-        self.v = self.tile("v_in", plan.tokens, plan.pitch, spec.kv_dtype, self.value_inbox)
-        self.value_sums = RowSums(self, 1, plan.tokens, spec.hidden_size, plan.pitch)
+        self.v = self.tile("v_in", tiling.tokens, tiling.pitch, spec.kv_dtype, self.value_inbox)
+        self.value_sums = RowSums(self, 1, tiling.tokens, spec.hidden_size, tiling.pitch)
         self.value_squares = self.tile("value_squares", 1, LANES)  # a token's sum, in the lane of each of its rows
         self.statistics = self.tile("statistics_out", 2 + len(STATISTICS), LANES, ring=self.statistics_outbox)
         self.factors = Weights(self, spec)
@@ -47,7 +47,7 @@ class _Score(ScorePass):
             for span in each_weight_span(size, block, blocks):
                 self._multiply_weights(span, size)
             self.keep_weight()
-            for step in each_step(self.spec, self.plan, tensors, scalars, block, blocks):
+            for step in each_step(self.spec, self.tiling, tensors, scalars, block, blocks):
                 with when(step.first_stream == 0):
                     self._sum_value_squares(step)
                 self.sum_rows(step)
@@ -73,7 +73,7 @@ class _Score(ScorePass):
 
     def _sum_value_squares(self, step: Step) -> None:
         self.value_sums.restart()
-        for span in each_span(self.spec.hidden_size, self.plan.pitch):
+        for span in each_span(self.spec.hidden_size, self.tiling.pitch):
             with self.value_inbox.filling():
                 for token in step.each_token():
                     with when(token.is_live):
@@ -85,8 +85,8 @@ class _Score(ScorePass):
         with T.SimdVF():
             for place in serial(step.count, "place"):
                 total = self.value_sums.total(place)
-                for stream in serial(self.plan.streams, "stream"):
-                    self.value_squares[0, place * self.plan.streams + stream].store_first(total)
+                for stream in serial(self.tiling.streams, "stream"):
+                    self.value_squares[0, place * self.tiling.streams + stream].store_first(total)
 
     def _square(self, place: Expr, column: Expr) -> list[tuple[Vector, Vector]]:
         v = self.v[place, column].load()
@@ -100,7 +100,7 @@ class _Score(ScorePass):
 
     def _save_statistics(self, step: Step) -> None:
         tensors, plane = self.tensors, self.scalars.tokens * self.spec.hc_mult
-        rows = step.first * self.spec.hc_mult + step.first_stream, step.count * self.plan.streams
+        rows = step.first * self.spec.hc_mult + step.first_stream, step.count * self.tiling.streams
         with self.statistics_outbox.draining():
             self.statistics[0, 0].send(tensors.gate, *rows)
             self.statistics[1, 0].send(tensors.scale, *rows)

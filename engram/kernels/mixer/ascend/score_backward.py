@@ -11,7 +11,7 @@ from engram.kernels.backends.ascend.tiles import first_that_fits
 from engram.kernels.backends.ascend.tracing import divide_up, fixed, serial, trace, when
 from engram.kernels.backends.ascend.vectors import LANES, Sum, Vector, each_vector, lanewise, splat
 from engram.kernels.gate.ascend.key_pass import KeyPass
-from engram.kernels.gate.ascend.plan import Plan, Step, Token, plans
+from engram.kernels.gate.ascend.tiling import Step, Tiling, Token, tilings
 from engram.kernels.mixer import formulas
 from engram.kernels.mixer.contract import STATISTICS, ScoreBackwardSpec
 
@@ -21,23 +21,23 @@ def mixer_score_backward(spec: ScoreBackwardSpec) -> Any:
 
 
 def choose_layout(spec: ScoreBackwardSpec) -> "_ScoreBackward":
-    return first_that_fits(_ScoreBackward(spec, plan) for plan in plans(spec, weights=2))
+    return first_that_fits(_ScoreBackward(spec, tiling) for tiling in tilings(spec, weights=2))
 
 
 class _ScoreBackward(KeyPass):
-    def __init__(self, spec: ScoreBackwardSpec, plan: Plan) -> None:
-        super().__init__(spec, plan, spec.residual, keeps_go=False)
+    def __init__(self, spec: ScoreBackwardSpec, tiling: Tiling) -> None:
+        super().__init__(spec, tiling, spec.residual, keeps_go=False)
         self.tiles, self.value_inbox, self.value_outbox = spec.tiles, self.inbox(), self.outbox()
         self.statistics = self.tile("statistics_in", len(STATISTICS), LANES, ring=self.statistics_inbox)
         self.c = self.tile("c_in", 1, LANES, ring=self.statistics_inbox)
         pitch = divide_up(spec.tiles, LANES) * LANES
-        self.shares = [self.tile(name, plan.rows, pitch, ring=self.statistics_inbox) for name in ("go_v_in", "dc_in")]
-        self.sums = RowSums(self, len(self.shares), plan.rows, spec.tiles, pitch)
+        self.shares = [self.tile(name, tiling.rows, pitch, ring=self.statistics_inbox) for name in ("go_v_in", "dc_in")]
+        self.sums = RowSums(self, len(self.shares), tiling.rows, spec.tiles, pitch)
         self.row_decays = self.tile("row_decays", 1, LANES)
         self.decays = self.tile("decays", 1, LANES)  # a lane for each token: the sum over its streams so far
-        self.v = self.tile("v_in", plan.tokens, plan.pitch, spec.kv_dtype, self.value_inbox)
-        self.part = self.tile("part_in", plan.tokens, plan.pitch, ring=self.value_inbox)
-        self.grad_v = self.tile("grad_v_out", plan.tokens, plan.pitch, spec.kv_dtype, self.value_outbox)
+        self.v = self.tile("v_in", tiling.tokens, tiling.pitch, spec.kv_dtype, self.value_inbox)
+        self.part = self.tile("part_in", tiling.tokens, tiling.pitch, ring=self.value_inbox)
+        self.grad_v = self.tile("grad_v_out", tiling.tokens, tiling.pitch, spec.kv_dtype, self.value_outbox)
 
     def run(self, tensors: Any, scalars: Any, block: Expr, blocks: Expr) -> None:
         self.tensors, self.scalars, self.weight_tensor = tensors, scalars, tensors.fused
@@ -48,8 +48,8 @@ class _ScoreBackward(KeyPass):
             with self.statistics_inbox.draining():
                 self._compute_scalars(step)
             self._add_to_decays(step)
-            with when(step.first_stream + self.plan.streams == self.spec.hc_mult):
-                for span in each_span(self.spec.hidden_size, self.plan.pitch):
+            with when(step.first_stream + self.tiling.streams == self.spec.hc_mult):
+                for span in each_span(self.spec.hidden_size, self.tiling.pitch):
                     self._write_grad_v(step, span)
             self.write_key_gradients(step)
 
@@ -57,7 +57,7 @@ class _ScoreBackward(KeyPass):
         return token.index + (token.outer + 1) * self.scalars.past
 
     def _fetch_scalars(self, step: Step) -> None:
-        tensors, hc_mult, streams, tiles = self.tensors, self.spec.hc_mult, self.plan.streams, self.tiles
+        tensors, hc_mult, streams, tiles = self.tensors, self.spec.hc_mult, self.tiling.streams, self.tiles
         rows = step.first * hc_mult + step.first_stream, step.count * streams
         with self.statistics_inbox.filling():
             self.statistics.fetch(tensors.statistics, *rows, len(STATISTICS), self.scalars.tokens * hc_mult)
@@ -70,7 +70,7 @@ class _ScoreBackward(KeyPass):
 
     def _compute_scalars(self, step: Step) -> None:
         with T.SimdVF():
-            for row in serial(step.count * self.plan.streams, "row"):
+            for row in serial(step.count * self.tiling.streams, "row"):
                 self.sums.add(row, Span(0, self.tiles), partial(self._shares_of, row))
         with T.SimdVF():
             go_dot_v, grad_c = self.sums.totals()
@@ -88,7 +88,7 @@ class _ScoreBackward(KeyPass):
         for token in step.each_token():
             with T.SimdVF():
                 total = self.decays[0, token.place].broadcast()
-                for stream in range(self.plan.streams):
+                for stream in range(self.tiling.streams):
                     total += self.row_decays[0, token.row + stream].broadcast()
                 self.decays[0, token.place].store_first(total)
 

@@ -7,7 +7,7 @@ from engram.kernels.backends.ascend.rows import Span
 from engram.kernels.backends.ascend.tiles import Layout
 from engram.kernels.backends.ascend.vectors import Vector, spaced_lanes
 from engram.kernels.mixer.contract import ReduceSpec, ScoreSpec
-from engram.kernels.weights.ascend import PITCH
+from engram.kernels.shared.ascend import PITCH
 
 
 class Weights:

@@ -6,31 +6,27 @@ that is left out reads a row of zeros.
 
 `grad_y` takes three short sweeps: in a single one, the processor would wait on its long chain of dependent steps.
 """
-# mypy: disable-error-code="valid-type"
 
 from typing import Any, NamedTuple
 
 import tilelang.cpu.language as T
-import torch
 
 from engram.kernels.backends import Expr
 from engram.kernels.backends.cpu.simd import (
     STREAMING_BYTES,
     Rows,
     fma,
-    memory,
     one_plus_decay,
-    pinned,
-    program,
     scalar_type,
     share,
     sum_row,
     sweep,
 )
+from engram.kernels.backends.scalars import once
 from engram.kernels.mixer.contract import TILE, MixBackwardSpec
 from engram.kernels.mixer.cpu.scratch import RUN, TileRows, tile_rows
 from engram.kernels.mixer.cpu.taps import Sequences, convolve
-from engram.kernels.weights.cpu import copy_rows
+from engram.kernels.shared.cpu import copy_rows
 
 # A tile's rows lie too far apart for the hardware's prefetcher, so we fetch them this many tokens early.
 _AHEAD = 6
@@ -111,14 +107,14 @@ def _through_taps(d: Expr, count: Expr, sums: Any, buffers: TileRows, rows: Any,
     grad_vs.store(d, count, grad_v)
 
 
-def mix_backward(spec: MixBackwardSpec) -> Any:
+def mix_backward(spec: MixBackwardSpec, a: Any) -> None:
     H, K, real = spec.hc_mult, spec.kernel_size, spec.real
     scalar = scalar_type(real)
     span = (K - 1) * spec.dilation
     starts = tile_rows(spec)
 
     def linked_rows(buffers: TileRows, links: Any, i: Expr) -> list[Rows]:
-        return [Rows(real, real, buffers.zero.buffer, pinned(links[i, j])) for j in range(K)]
+        return [Rows(real, real, buffers.zero.buffer, once(links[i, j])) for j in range(K)]
 
     def sum_index(which: Expr, i: Expr, h: Expr, tile: Expr) -> Expr:
         return starts.sums * TILE + ((tile * H + h) * RUN + i) * 2 + which
@@ -135,18 +131,18 @@ def mix_backward(spec: MixBackwardSpec) -> Any:
     @T.macro
     def lead(buffers: TileRows, table: _Table, run: _Run, i: Expr, width: Expr, gos: Rows, vs: Rows, c: Expr) -> None:
         """Puts a token's `n`, `go` and `grad_y` in the rings."""
-        slot, ahead = pinned(table.slot[i]), pinned(T.min(i + _AHEAD, run.known - 1))
+        slot, ahead = once(table.slot[i]), once(T.min(i + _AHEAD, run.known - 1))
         if c != 0:
-            sweep((0, width), _normalise, buffers.n[slot], c, vs[pinned(table.value[i])])
+            sweep((0, width), _normalise, buffers.n[slot], c, vs[once(table.value[i])])
         else:
             buffers.n[slot].clear(TILE)
         if table.own[i] < 0:
             buffers.go[slot].clear(TILE)
             buffers.grad_y[slot].clear(TILE)
         elif i >= run.begin:
-            sweep((0, width), _write_y, buffers, linked_rows(buffers, table.earlier, i), vs[pinned(table.value[ahead])])
-            sweep((0, width), _write_denominator, buffers, gos[pinned(table.grad_out[ahead])])
-            sweep((0, width), _through_silu, buffers, slot, gos[pinned(table.grad_out[i])])
+            sweep((0, width), _write_y, buffers, linked_rows(buffers, table.earlier, i), vs[once(table.value[ahead])])
+            sweep((0, width), _write_denominator, buffers, gos[once(table.grad_out[ahead])])
+            sweep((0, width), _through_silu, buffers, slot, gos[once(table.grad_out[i])])
 
     @T.macro
     def follow(
@@ -155,106 +151,80 @@ def mix_backward(spec: MixBackwardSpec) -> Any:
         """Adds a token's terms to the gradients of the taps and the value, and gives its two sums."""
         if c != 0:
             grad_ys = linked_rows(buffers, table.later, i)
-            rows = buffers.go[pinned(table.slot[i])], vs[pinned(table.value[i])], grad_ys, buffers.grad_v[i - run.begin]
+            rows = buffers.go[once(table.slot[i])], vs[once(table.value[i])], grad_ys, buffers.grad_v[i - run.begin]
             sum_row(totals, width, _through_taps, buffers, rows, g, c)
         else:
             totals[0] = 0
             totals[1] = 0
 
-    @program
-    def main(
-        grad_out: memory(spec.dtype),
-        value: memory(spec.kv_dtype),
-        gate: memory(real),
-        scale: memory(real),
-        taps: memory(real),
-        segment: memory(torch.int32),
-        grad_value_part: memory(real),
-        sums: memory(real),
-        partial: memory(real),
-        scratch: memory(real),
-        batch: T.int64,
-        length: T.int64,
-        past: T.int64,
-        grad_out_outer: T.int64,
-        grad_out_inner: T.int64,
-        grad_out_stream: T.int64,
-        value_offset: T.int64,
-        value_outer: T.int64,
-        value_inner: T.int64,
-        packed: T.int64,
-        partials: T.int64,
-        D: T.int64,
-        worker: T.int64,
-        workers: T.int64,
-    ) -> None:
-        with T.Kernel(1):
-            numbers = [T.alloc_local((RUN + 2 * span,), "int64") for _ in range(4)]
-            links = [T.alloc_local((RUN + 2 * span, K), "int32") for _ in range(2)]
-            table = _Table(*numbers, *links)
-            buffers = TileRows(*[Rows(real, real, scratch, start * TILE, TILE) for start in starts])
-            totals = T.alloc_local((2,), scalar)
-            g = T.alloc_var(scalar)
-            sequences = Sequences(past + length, segment, packed)
-            tokens, tiles = pinned(batch * (past + length)), pinned(T.ceildiv(D, TILE))
-            streaming = tokens * D * real.itemsize > STREAMING_BYTES
-            buffers.zero.clear(TILE)
-            first_pair, last_pair = share(partials * tiles, worker, workers)
-            for p in T.serial(T.truncdiv(first_pair, tiles), T.truncdiv(last_pair + tiles - 1, tiles)):
-                first_tile = pinned(T.max(first_pair - p * tiles, 0))
-                last_tile = pinned(T.min(last_pair - p * tiles, tiles))
-                for row in T.serial(K * H):
-                    grad_taps = Rows(real, real, partial, (p * K * H + row) * D + first_tile * TILE)
-                    grad_taps.clear(T.min(last_tile * TILE, D) - first_tile * TILE)
-                first, last = share(tokens, p, partials)
-                for number in T.serial(T.ceildiv(last - first, RUN)):
-                    origin = pinned(T.max(first + number * RUN - span, 0))
-                    begin = pinned(first + number * RUN - origin)
-                    end = pinned(T.min(begin + RUN, last - origin))
-                    run = _Run(origin, begin, end, pinned(T.min(end + span, tokens - origin)))
-                    for i in T.serial(run.known):
-                        b = pinned(T.truncdiv(origin + i, past + length))
-                        position = pinned(origin + i - b * (past + length))
-                        table.value[i] = value_offset + b * value_outer + position * value_inner
-                        table.grad_out[i] = b * grad_out_outer + T.max(position - past, 0) * grad_out_inner
-                        table.own[i] = T.if_then_else(position < past, -1, b * length + position - past)
-                        table.slot[i] = T.truncmod(origin + i, span + 1)
-                        link(table.earlier, i, sequences, origin + i, position, -spec.dilation, starts.n)
-                        link(table.later, i, sequences, origin + i, position, spec.dilation, starts.grad_y)
+    @T.macro
+    def main() -> None:
+        numbers = [T.alloc_local((RUN + 2 * span,), "int64") for _ in range(4)]
+        links = [T.alloc_local((RUN + 2 * span, K), "int32") for _ in range(2)]
+        table = _Table(*numbers, *links)
+        buffers = TileRows(*[Rows(real, real, a.scratch, start * TILE, TILE) for start in starts])
+        totals = T.alloc_local((2,), scalar)
+        g = T.alloc_var(scalar)
+        sequences = Sequences(a.past + a.length, a.segment, a.packed)
+        tokens, tiles = once(a.batch * (a.past + a.length)), once(T.ceildiv(a.D, TILE))
+        streaming = tokens * a.D * real.itemsize > STREAMING_BYTES
+        buffers.zero.clear(TILE)
+        first_pair, last_pair = share(a.partials * tiles, a.worker, a.workers)
+        for p in T.serial(T.truncdiv(first_pair, tiles), T.truncdiv(last_pair + tiles - 1, tiles)):
+            first_tile = once(T.max(first_pair - p * tiles, 0))
+            last_tile = once(T.min(last_pair - p * tiles, tiles))
+            for row in T.serial(K * H):
+                grad_taps = Rows(real, real, a.partial, (p * K * H + row) * a.D + first_tile * TILE)
+                grad_taps.clear(T.min(last_tile * TILE, a.D) - first_tile * TILE)
+            first, last = share(tokens, p, a.partials)
+            for number in T.serial(T.ceildiv(last - first, RUN)):
+                origin = once(T.max(first + number * RUN - span, 0))
+                begin = once(first + number * RUN - origin)
+                end = once(T.min(begin + RUN, last - origin))
+                run = _Run(origin, begin, end, once(T.min(end + span, tokens - origin)))
+                for i in T.serial(run.known):
+                    b = once(T.truncdiv(origin + i, a.past + a.length))
+                    position = once(origin + i - b * (a.past + a.length))
+                    table.value[i] = a.value_offset + b * a.value_outer + position * a.value_inner
+                    table.grad_out[i] = b * a.grad_out_outer + T.max(position - a.past, 0) * a.grad_out_inner
+                    table.own[i] = T.if_then_else(position < a.past, -1, b * a.length + position - a.past)
+                    table.slot[i] = T.truncmod(origin + i, span + 1)
+                    link(table.earlier, i, sequences, origin + i, position, -spec.dilation, starts.n)
+                    link(table.later, i, sequences, origin + i, position, spec.dilation, starts.grad_y)
 
+                for tile in T.serial(first_tile, last_tile):
+                    column = once(tile * TILE)
+                    width = once(T.min(a.D - column, TILE))
+                    vs = Rows(real, spec.kv_dtype, a.value, column, 1)
+                    buffers.grad_v.clear((end - begin) * TILE)
+                    for h in T.serial(H):
+                        gos = Rows(real, spec.dtype, a.grad_out, once(h * a.grad_out_stream + column), 1)
+                        all_taps = Rows(real, real, a.taps, h * a.D + column, H * a.D)
+                        grad_taps = Rows(real, real, a.partial, (p * K * H + h) * a.D + column, H * a.D)
+                        for j in T.serial(K):
+                            sweep((0, width), copy_rows, buffers.taps[j], all_taps[j])
+                        buffers.grad_taps.clear(K * TILE)
+                        for front in T.serial(end + span):
+                            if front < run.known:
+                                c = a.scale[(origin + front) * H + h]
+                                lead(buffers, table, run, front, width, gos, vs, c)
+                            if front - span >= begin:
+                                i = once(front - span)
+                                c = a.scale[(origin + i) * H + h]
+                                g = T.if_then_else(table.own[i] < 0, T.cast(0, scalar), a.gate[table.own[i] * H + h])
+                                follow(totals, buffers, table, run, i, width, vs, g, c)
+                                for which in T.unroll(2, explicit=True):
+                                    a.scratch[sum_index(which, i - begin, h, tile)] = totals[which]
+                        for j in T.serial(K):
+                            sweep((0, width), _add_rows, grad_taps[j], buffers.grad_taps[j])
+                    grad_vs = Rows(real, real, a.grad_value_part, (origin + begin) * a.D + column, a.D, streaming)
+                    for i in T.serial(end - begin):
+                        sweep((0, width), copy_rows, grad_vs[i], buffers.grad_v[i])
+
+                # Workers share the cache lines of `sums`, so each writes all its tiles of a line at once.
+                for which, i, h in T.grid(2, end - begin, H):
+                    row = once((which * tokens + origin + begin + i) * H + h)
                     for tile in T.serial(first_tile, last_tile):
-                        column = pinned(tile * TILE)
-                        width = pinned(T.min(D - column, TILE))
-                        vs = Rows(real, spec.kv_dtype, value, column, 1)
-                        buffers.grad_v.clear((end - begin) * TILE)
-                        for h in T.serial(H):
-                            gos = Rows(real, spec.dtype, grad_out, pinned(h * grad_out_stream + column), 1)
-                            all_taps = Rows(real, real, taps, h * D + column, H * D)
-                            grad_taps = Rows(real, real, partial, (p * K * H + h) * D + column, H * D)
-                            for j in T.serial(K):
-                                sweep((0, width), copy_rows, buffers.taps[j], all_taps[j])
-                            buffers.grad_taps.clear(K * TILE)
-                            for front in T.serial(end + span):
-                                if front < run.known:
-                                    c = scale[(origin + front) * H + h]
-                                    lead(buffers, table, run, front, width, gos, vs, c)
-                                if front - span >= begin:
-                                    i = pinned(front - span)
-                                    c = scale[(origin + i) * H + h]
-                                    g = T.if_then_else(table.own[i] < 0, T.cast(0, scalar), gate[table.own[i] * H + h])
-                                    follow(totals, buffers, table, run, i, width, vs, g, c)
-                                    for which in T.unroll(2, explicit=True):
-                                        scratch[sum_index(which, i - begin, h, tile)] = totals[which]
-                            for j in T.serial(K):
-                                sweep((0, width), _add_rows, grad_taps[j], buffers.grad_taps[j])
-                        grad_vs = Rows(real, real, grad_value_part, (origin + begin) * D + column, D, streaming)
-                        for i in T.serial(end - begin):
-                            sweep((0, width), copy_rows, grad_vs[i], buffers.grad_v[i])
+                        a.sums[row * tiles + tile] = a.scratch[sum_index(which, i, h, tile)]
 
-                    # Workers share the cache lines of `sums`, so each writes all its tiles of a line at once.
-                    for which, i, h in T.grid(2, end - begin, H):
-                        row = pinned((which * tokens + origin + begin + i) * H + h)
-                        for tile in T.serial(first_tile, last_tile):
-                            sums[row * tiles + tile] = scratch[sum_index(which, i, h, tile)]
-
-    return main
+    main()

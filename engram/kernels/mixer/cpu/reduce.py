@@ -1,28 +1,16 @@
 """Sums the partials, and gives each of the four weights its gradient, for one worker's channels."""
-# mypy: disable-error-code="valid-type"
 
 from typing import Any
 
 import tilelang.cpu.language as T
 
 from engram.kernels.backends import Expr
-from engram.kernels.backends.cpu.simd import (
-    LANES,
-    Rows,
-    fma,
-    memory,
-    program,
-    scalar_type,
-    share,
-    sweep,
-    vector_type,
-    zeros,
-)
+from engram.kernels.backends.cpu.simd import LANES, Rows, fma, scalar_type, share, sweep, vector_type, zeros
 from engram.kernels.mixer.contract import ReduceSpec
 from engram.kernels.mixer.cpu.taps import load_by_tap, store_by_channel
 
 
-def reduce(spec: ReduceSpec) -> Any:
+def reduce(spec: ReduceSpec, a: Any) -> None:
     K, real = spec.kernel_size, spec.real
     scalar = scalar_type(real)
 
@@ -57,34 +45,15 @@ def reduce(spec: ReduceSpec) -> Any:
         grads[0].store(d, n, grad_norm[0])
         store_by_channel(grads[1], by_tap, d, n)
 
-    @program
-    def main(
-        fused_partial: memory(real),
-        taps_partial: memory(real),
-        weight_hidden: memory(spec.weight_dtype),
-        weight_embed: memory(spec.weight_dtype),
-        norm_weight: memory(spec.weight_dtype),
-        conv_weight: memory(spec.weight_dtype),
-        grad_hidden: memory(spec.grad_dtype),
-        grad_embed: memory(spec.grad_dtype),
-        grad_norm: memory(spec.grad_dtype),
-        grad_conv: memory(spec.grad_dtype),
-        size: T.int64,
-        fused_partials: T.int64,
-        taps_partials: T.int64,
-        shift: T.float64,
-        worker: T.int64,
-        workers: T.int64,
-    ) -> None:
-        with T.Kernel(1):
-            channels, addend = share(size, worker, workers), T.cast(shift, scalar)
-            weights = Rows(real, spec.weight_dtype, weight_hidden, 0), Rows(real, spec.weight_dtype, weight_embed, 0)
-            grads = Rows(real, spec.grad_dtype, grad_hidden, 0), Rows(real, spec.grad_dtype, grad_embed, 0)
-            sweep(
-                channels, gate_weights, Rows(real, real, fused_partial, 0, size), fused_partials, weights, grads, addend
-            )
-            weights = Rows(real, spec.weight_dtype, norm_weight, 0), Rows(real, spec.weight_dtype, conv_weight, 0, K)
-            grads = Rows(real, spec.grad_dtype, grad_norm, 0), Rows(real, spec.grad_dtype, grad_conv, 0, K)
-            sweep(channels, conv_weights, taps_partial, size, taps_partials, weights, grads, addend)
+    @T.macro
+    def main() -> None:
+        channels, addend = share(a.size, a.worker, a.workers), T.cast(a.shift, scalar)
+        weights = Rows(real, spec.weight_dtype, a.weight_hidden, 0), Rows(real, spec.weight_dtype, a.weight_embed, 0)
+        grads = Rows(real, spec.grad_dtype, a.grad_hidden, 0), Rows(real, spec.grad_dtype, a.grad_embed, 0)
+        partial = Rows(real, real, a.fused_partial, 0, a.size)
+        sweep(channels, gate_weights, partial, a.fused_partials, weights, grads, addend)
+        weights = Rows(real, spec.weight_dtype, a.norm_weight, 0), Rows(real, spec.weight_dtype, a.conv_weight, 0, K)
+        grads = Rows(real, spec.grad_dtype, a.grad_norm, 0), Rows(real, spec.grad_dtype, a.grad_conv, 0, K)
+        sweep(channels, conv_weights, a.taps_partial, a.size, a.taps_partials, weights, grads, addend)
 
-    return main
+    main()

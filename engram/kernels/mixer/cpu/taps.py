@@ -7,7 +7,7 @@ import tilelang.cpu.language as T
 
 from engram.kernels.backends import Expr
 from engram.kernels.backends.cpu.simd import LANES, Rows, fma, scalar_type, sweep
-from engram.kernels.weights.cpu import copy_rows
+from engram.kernels.shared.cpu import copy_rows
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import tilelang.cuda.language as T
 from engram.kernels.backends.cuda.language import each, fma, hold, macro
 from engram.kernels.backends.cuda.limits import WARP
 from engram.kernels.mixer.contract import ReduceSpec
-from engram.kernels.weights.cuda import REDUCE_SLICES, sum_partials
+from engram.kernels.shared.cuda import REDUCE_SLICES, sum_partials
 
 
 @macro

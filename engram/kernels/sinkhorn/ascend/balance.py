@@ -10,11 +10,11 @@ from engram.kernels.backends.ascend.rows import each_span
 from engram.kernels.backends.ascend.tiles import Layout
 from engram.kernels.backends.ascend.tracing import each_worker, fixed, trace
 from engram.kernels.backends.ascend.vectors import LANES, Sum, each_vector, first_lanes, lanewise, splat
+from engram.kernels.shared.ascend import PITCH, Partials
 from engram.kernels.sinkhorn import formulas
 from engram.kernels.sinkhorn.ascend.batches import Batch
 from engram.kernels.sinkhorn.ascend.matrix import LiveRow, MatrixPass
 from engram.kernels.sinkhorn.contract import BalanceSpec, ColumnsSpec
-from engram.kernels.weights.ascend import PITCH, Partials
 
 
 def balance_pass(spec: BalanceSpec) -> Any:

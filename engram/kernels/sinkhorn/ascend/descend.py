@@ -7,7 +7,7 @@ import tilelang.ascend.language as T
 from engram.kernels.backends import Expr
 from engram.kernels.backends.ascend.tracing import Variable, each_worker, fixed, when
 from engram.kernels.backends.ascend.vectors import Sum, each_vector, lanewise, splat
-from engram.kernels.row_adam.ascend_rounding import round_randomly, row_key
+from engram.kernels.shared.ascend_rounding import round_randomly, row_key
 from engram.kernels.sinkhorn import formulas
 from engram.kernels.sinkhorn.ascend.batches import Batch
 from engram.kernels.sinkhorn.ascend.matrix import LiveRow, MatrixPass

@@ -5,13 +5,8 @@ from typing import Any, NamedTuple
 import tilelang.cpu.language as T
 
 from engram.kernels.backends import Expr
-from engram.kernels.backends.cpu.simd import (
-    Rows,
-    fma,
-    pinned,
-    splat,
-    sum_row,
-)
+from engram.kernels.backends.cpu.simd import Rows, fma, splat, sum_row
+from engram.kernels.backends.scalars import once
 from engram.kernels.sinkhorn import formulas
 
 # Rows whose live ones are listed together. Column sums restart with each batch, which bounds their rounding error.
@@ -33,7 +28,7 @@ class Matrix(NamedTuple):
 
     def grad(self, row: Expr) -> Rows:
         """Any row, for one that has no gradient."""
-        return self.grads[pinned(T.Select(self.slots[row] < 0, T.int64(0), self.slots[row] + self.dense * row))]
+        return self.grads[once(T.Select(self.slots[row] < 0, T.int64(0), self.slots[row] + self.dense * row))]
 
 
 class Finish(NamedTuple):
@@ -47,7 +42,7 @@ class Finish(NamedTuple):
 
 
 def rows_ahead(D: Expr) -> Expr:
-    return pinned(T.truncdiv(_PREFETCHED_ELEMENTS - 1, D) + 1)
+    return once(T.truncdiv(_PREFETCHED_ELEMENTS - 1, D) + 1)
 
 
 @T.macro

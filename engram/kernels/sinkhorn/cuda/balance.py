@@ -6,10 +6,10 @@ import tilelang.cuda.language as T
 
 from engram.kernels.backends.cuda.language import fma, hold, macro
 from engram.kernels.backends.cuda.limits import WARP
+from engram.kernels.shared.cuda import REDUCE_SLICES, sum_partials
 from engram.kernels.sinkhorn import formulas
 from engram.kernels.sinkhorn.contract import BalanceSpec, ColumnsSpec
 from engram.kernels.sinkhorn.cuda.part import THREADS, WARPS, Part
-from engram.kernels.weights.cuda import REDUCE_SLICES, sum_partials
 
 
 @macro

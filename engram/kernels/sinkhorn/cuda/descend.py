@@ -5,7 +5,7 @@ from typing import Any
 import tilelang.cuda.language as T
 
 from engram.kernels.backends.cuda.language import fma, hold, macro
-from engram.kernels.row_adam.cuda_rounding import round_randomly, row_key
+from engram.kernels.shared.cuda_rounding import round_randomly, row_key
 from engram.kernels.sinkhorn import formulas
 from engram.kernels.sinkhorn.contract import DescendSpec
 from engram.kernels.sinkhorn.cuda.part import THREADS, WARPS, Part

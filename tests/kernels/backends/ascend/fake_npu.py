@@ -7,7 +7,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from engram import EngramGate, set_num_cores
 from engram.functional import engram_fused_weight, engram_gate_bwd, engram_gate_fwd, engram_grad_w_reduce
-from engram.functional.mixer.function import Inputs, Options, mixer
+from engram.functional.mixer import Inputs, Options, mixer
 
 TOKENS, STREAMS, WIDTH, CORES = 70_000, 4, 5120, 56
 

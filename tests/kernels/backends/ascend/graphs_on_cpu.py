@@ -13,11 +13,10 @@ from unittest.mock import MagicMock, patch
 import pytest
 import torch
 
-from engram.dispatch import preloading
-from engram.functional import assertions
 from engram.kernels.backends import devices
 from tests.host_model.ascend import ModelBackend
 from tests.kernels.backends.ascend.graph_scenarios import SCENARIOS, each_call
+from tests.pretending import off_the_cpu
 
 # On an NPU each of these waits for the device, which ends a capture.
 WAITS = {f"aten::{name}" for name in ("_assert_async", "equal", "is_nonzero", "item", "nonzero", "masked_select")}
@@ -53,7 +52,7 @@ def as_if_captured(spy):
     """Our ops take an accelerator's branches, may load no kernel, and must not wait for a value."""
     with (
         patch.object(spy, "is_capturing", return_value=True),
-        patch.object(torch.Tensor, "is_cpu", False),
+        off_the_cpu(),
         torch.autograd.profiler.profile() as profile,
     ):
         yield
@@ -93,8 +92,7 @@ def check_assertions(scenario, problem, cores):
 
 def main(wheel):
     npugraph_ex = import_compiler(wheel)
-    preloading.DEVICE_TYPES.add("cpu")
-    assertions.DEVICE_TYPES_WITHOUT_ASSERT.add("cpu")
+    devices.TRAITS["cpu"] = devices.TRAITS["cpu"]._replace(captures_first_run=True, has_assert=False)
     options = {"force_eager": True, "pattern_fusion_pass": False}
     backend = npugraph_ex.get_npu_backend()
     compile = partial(torch.compile, backend=backend, fullgraph=True, dynamic=False, options=options)

@@ -10,7 +10,7 @@ import torch
 from engram.kernels.backends.ascend import backend
 from engram.kernels.backends.ascend.backend import BACKEND
 from engram.kernels.backends.interface import KernelUnavailableError
-from engram.kernels.weights.contract import FusedWeightScalars, FusedWeightSpec, FusedWeightTensors
+from engram.kernels.weights.contract import FusedWeightSpec
 from tests.host_model.compiler import compile_library
 
 SPEC = FusedWeightSpec(torch.float32)
@@ -78,7 +78,7 @@ def install_compiler(monkeypatch, tmp_path):
 
 def launch(kernel, size):
     record = torch.zeros(4, dtype=torch.int64)
-    kernel(FusedWeightTensors(record, record, record), FusedWeightScalars(size, 1.0))
+    kernel(SPEC.Tensors(record, record, record), SPEC.Scalars(size, 1.0))
     return record.tolist()
 
 

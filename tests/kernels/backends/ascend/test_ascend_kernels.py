@@ -12,14 +12,15 @@ from engram.kernels.backends import devices
 from engram.kernels.backends.ascend import lowering
 from engram.kernels.backends.ascend.backend import lower
 from engram.kernels.backends.interface import KernelUnavailableError
-from engram.kernels.gate import launch
+from engram.kernels.gate import plan
 from engram.kernels.gate.ascend import backward as gate_backward
 from engram.kernels.gate.ascend import forward as gate_forward
 from engram.kernels.gate.contract import GateBackwardSpec, GateForwardSpec
 from engram.kernels.mixer.ascend import mix, mix_backward, reduce, score, score_backward
 from engram.kernels.mixer.contract import MixBackwardSpec, MixSpec, ReduceSpec, ScoreBackwardSpec, ScoreSpec
+from engram.kernels.plan import Plan
 from engram.kernels.weights.contract import FusedWeightSpec, GradWeightReduceSpec
-from engram.kernels.weights.launch import FusePlan
+from engram.kernels.weights.plan import fuse
 from tests import problems
 from tests.host_model.ascend import make_backend
 from tests.host_model.ascend.backend import FOLDER, ModelBackend
@@ -53,13 +54,15 @@ def activation_bytes(traffic):
 def test_activations_cross_the_bus_once(hc_mult, width, dtype, kv_dtype):
     problem, model = problems.make((5,), hc_mult, width, dtype, kv_dtype), make_backend()
     x, kv, hidden, embed = problem.x, problem.kv, problem.hidden, problem.embed
-    inputs = launch.ForwardInputs(x, kv, None, hidden, embed, None)
-    _, *stats = launch.ForwardPlan(inputs, launch.Options(1e-20, 1e-6, True, False, 2), True).run(model.load, inputs)
+    inputs = plan.Inputs(x, kv, None, hidden, embed, None)
+    _, *stats = plan.forward(Plan(CPU, model.load), inputs, plan.Options(1e-20, 1e-6, True, False, 2))
     assert 1 <= activation_bytes(model.traffic) / (2 * x.nbytes + kv.nbytes) <= 1.05
     if hc_mult <= 4:
         assert model.traffic.read["weight"] == 2 * hidden.nbytes  # once for each core
-    inputs = launch.BackwardInputs(problem.grad_out, x, kv, None, hidden, None, *stats)
-    launch.BackwardPlan(inputs, 1e-6, True, [True] * 4, 2).run(model.load, inputs)
+    inputs = plan.BackwardInputs(problem.grad_out, x, kv, None, hidden, None)
+    plan.backward(
+        Plan(CPU, model.load), inputs, plan.Statistics(*stats), plan.BackwardOptions(1e-6, True, [True] * 4, 2)
+    )
     assert 1 <= activation_bytes(model.traffic) / (3 * x.nbytes + 2 * kv.nbytes) <= 1.05
 
 
@@ -103,7 +106,7 @@ def test_every_shape_has_a_layout_and_up_to_7168_it_keeps_its_rows():
             gate_backward.choose_layout(GateBackwardSpec(*shape)),
         ):
             assert layout.size <= BUDGET
-            assert layout.plan.keeps_rows or width > 7168, shape
+            assert layout.tiling.keeps_rows or width > 7168, shape
 
 
 def test_every_shape_of_the_mixer_has_a_layout():
@@ -144,7 +147,7 @@ def test_an_earlier_calls_error_does_not_fail_a_launch():
     hidden, embed = torch.full((2, 8), 2.0), torch.full((2, 8), 3.0)
     out_of_memory = 207001
     ctypes.c_int.in_dll(load_runtime(FOLDER), "last_acl_error").value = out_of_memory
-    fused = FusePlan(hidden, embed, False, float32).run(make_backend().load, hidden, embed)
+    fused = fuse(Plan(CPU, make_backend().load), hidden, embed, False, float32)
     assert torch.equal(fused, torch.full((2, 8), 6.0))
 
 

@@ -11,8 +11,9 @@ from torch import bfloat16, float32
 from engram.dispatch import first_use
 from engram.kernels.gate.contract import GateBackwardSpec, GateForwardSpec
 from engram.kernels.mixer import contract as mixer
+from engram.kernels.plan import Plan
 from engram.kernels.weights.contract import FusedWeightSpec, GradWeightReduceSpec
-from engram.kernels.weights.launch import FusePlan
+from engram.kernels.weights.plan import fuse
 from tests.host_model.ascend import make_backend
 from tests.host_model.calls import ModelError
 
@@ -109,7 +110,7 @@ def test_a_planted_fault_is_caught(message):
     # One allocation, so that what lies just past each weight is known to be no tensor.
     hidden, _, embed, _ = torch.ones(4, 2, 512)
     with pytest.raises(ModelError, match=message):
-        FusePlan(hidden, embed, False, float32).run(backend.load, hidden, embed)
+        fuse(Plan(CPU, backend.load), hidden, embed, False, float32)
 
 
 GATHER_FAULTS = {

@@ -71,7 +71,9 @@ class EmulatedNeon(backend.CpuBackend):
             for original, shared in pairs:
                 shared.copy_(original)
             with mock.patch.object(threads, "count", return_value=1):
-                backend._bind(spec, launch)([None if each is None else relocated(each) for each in tensors], scalars)
+                backend._as_kernel(spec, launch)(
+                    [None if each is None else relocated(each) for each in tensors], scalars
+                )
             for original, shared in pairs:
                 original.copy_(shared)
 

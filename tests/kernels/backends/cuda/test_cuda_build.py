@@ -17,7 +17,7 @@ from engram.kernels.declaration import Sizes
 from engram.kernels.gate.blocks import shape_for
 from engram.kernels.lookup.contract import DecodeSpec, LookupSpec
 from engram.kernels.mixer.contract import MixBackwardSpec, ScoreSpec
-from engram.kernels.pool.contract import AppendSpec, MixSpec
+from engram.kernels.pool.contract import AppendSpec, PoolMixSpec
 from engram.kernels.registry import DECLARATIONS, declaration_of
 from tests.kernels.backends.cuda.specs import gate_specs, mixer_specs, weight_specs
 
@@ -145,7 +145,7 @@ def test_every_size_has_a_block_that_an_sm_holds():
 @pytest.mark.slow
 def test_the_pools_tensors_are_not_loaded_through_the_read_only_cache():
     """nvcc may use `ld.global.nc` for a `__restrict__` pointer, and for another whose load it merges with that one."""
-    merged = {AppendSpec: ("tokens", "joined"), MixSpec: ("tokens", "joined", "values", "past_values", "kv")}
+    merged = {AppendSpec: ("tokens", "joined"), PoolMixSpec: ("tokens", "joined", "values", "past_values", "kv")}
     for spec in (each for each in USUAL if type(each) in merged):
         source, _ = binaries.generate(spec)
         for name in merged.pop(type(spec)):

@@ -9,11 +9,12 @@ from torch import bfloat16, float32
 
 from engram import set_num_cores
 from engram.functional import engram_gate_bwd, engram_gate_fwd
-from engram.functional.gate.workers import count_workers
+from engram.functional.gate import count_workers
 from engram.kernels.backends.cuda import driver
 from engram.kernels.backends.interface import KernelUnavailableError
 from engram.kernels.gate.contract import GateBackwardSpec
-from engram.kernels.weights.launch import FusePlan
+from engram.kernels.plan import Plan
+from engram.kernels.weights.plan import fuse
 from tests import problems, processes
 from tests.host_model.cuda import make_backend
 from tests.host_model.cuda.backend import GPUS, open_driver
@@ -25,7 +26,7 @@ FUSE = weight_specs()[0]
 
 def fuse_with(kernel):
     hidden, embed = torch.arange(600.0).view(2, 1, 300)
-    assert torch.equal(FusePlan(hidden, embed, False, float32).run(lambda *_: kernel, hidden, embed), hidden * embed)
+    assert torch.equal(fuse(Plan(CPU, lambda *_: kernel), hidden, embed, False, float32), hidden * embed)
 
 
 def test_a_kernel_runs_on_its_own_gpu_and_that_gpu_s_current_stream():

@@ -1,1 +1,0 @@
-"""The gate: as one differentiable function, and as its four explicit steps."""

@@ -1,1 +1,0 @@
-"""The layer's gate and short convolution as one differentiable op."""

@@ -1,1 +1,0 @@
-"""The ops of a serving step, and of the pool that it continues."""

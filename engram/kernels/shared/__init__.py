@@ -1,0 +1,1 @@
+"""The parts that several ops' programs and references have in common."""
