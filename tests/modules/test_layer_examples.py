@@ -77,7 +77,7 @@ def test_each_table_optimizer_trains_and_its_state_is_counted(monkeypatch, capsy
     runpy.run_path(str(EXAMPLES / "compare_optimizers.py"), run_name="__main__")
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
     assert len(rows) == 4 and all(float(row[2]) < 5.4 for row in rows)
-    manual = (processes.ROOT / "docs" / "optimizers.md").read_text("utf-8")
+    manual = (processes.ROOT / "docs" / "concepts.md").read_text("utf-8")
     for name, _, _, state_bytes in rows:
         assert re.search(f"^{re.escape(name)} .* {re.escape(state_bytes)}$", manual, re.MULTILINE)
 
@@ -89,7 +89,7 @@ def test_the_baselines_are_what_the_manual_says(monkeypatch, capsys):
     monkeypatch.setattr("train_transformer.split_text", lambda text: (text, text[:200]))
     example = runpy.run_path(str(EXAMPLES / "compare_baselines.py"), run_name="__main__")
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
-    manual = (processes.ROOT / "docs" / "layer.md").read_text("utf-8")
+    manual = (processes.ROOT / "docs" / "concepts.md").read_text("utf-8")
     assert len(rows) == 4
     for name, _, _, parameters in rows:
         assert re.search(f"^{re.escape(name)} .* {re.escape(parameters)}$", manual, re.MULTILINE)
