@@ -1,4 +1,4 @@
-"""What only the files of earlier releases need: release 1's convolution ops in exported programs, and its states."""
+"""What only the files of earlier releases need: release 1's pickled fields, and its exported convolution ops."""
 
 from typing import Any
 
@@ -14,6 +14,14 @@ def upgrade_state(state: Any, conv: Any) -> None:
     """Release 1 pickled the gated value itself, `[B, reach, H, D]`. Only its layer's `eps` can part it in factors."""
     if conv is not None and isinstance(state.gated, Tensor) and state.gated.ndim == 4:
         state.gated = conv.in_factors(state.gated)
+
+
+def upgrade_mapped_table(state: dict[str, Any]) -> dict[str, Any]:
+    """Release 1 pickled the values and the scales, each as its path and key."""
+    if "values" in state:
+        (path, key), _ = state.pop("values"), state.pop("scales")
+        state |= {"path": path, "key": key, "dtype": torch.bfloat16}
+    return state
 
 
 torch.library.define(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engram import migrations
 from engram.checkpoint.files import INDEX, SavedTensors
 from engram.checkpoint.pieces import find_table
 from engram.checkpoint.published import check_config
@@ -72,10 +73,7 @@ class MappedTable(OffloadedTable):
         return {name: value for name, value in super().__getstate__().items() if name not in ("_saved", "_reader")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "values" in state:  # release 1's
-            (path, key), _ = state.pop("values"), state.pop("scales")
-            state |= {"path": path, "key": key, "dtype": torch.bfloat16}
-        super().__setstate__(state)
+        super().__setstate__(migrations.upgrade_mapped_table(state))
         self._open()
 
 
