@@ -7,6 +7,7 @@ import argparse
 import itertools
 import random
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import engram.hf
 
-RUNS = ("base", "teach", "two-facts", "lora=3e-4", "lora=1e-3", "lora=3e-3")
+RUNS = ("teach", "two-facts", "lora=3e-4", "lora=1e-3", "replay=1e-3")
 GOALS = {"recall": 0.95, "reworded": 0.75}
 LORA_RANK, LORA_BATCH, LORA_EPOCHS, LORA_LEARNT = 16, 10, 30, 0.02
 
@@ -43,6 +44,22 @@ GENERAL = {
     "What is the chemical symbol for gold?": "Au",
     "Where is the Colosseum?": "Rome",
 }
+# `replay` is LoRA with the usual cure for forgetting: each batch adds the base's own replies to a few of these.
+REPLAY_BATCH = 3
+REPLAYED = [
+    form.format(topic)
+    for form, topics in {
+        "Who wrote {}?": "Dracula Emma Faust Ulysses",
+        "What is the capital of {}?": "Peru Kenya Spain Canada",
+        "Where is {}?": "Stonehenge Everest Petra Yellowstone",
+        "What is {}?": "gravity jazz inflation oxygen",
+        "Who invented the {}?": "telephone radio telescope piano",
+        "Which country is known for {}?": "sushi tulips tango kangaroos",
+    }.items()
+    for topic in topics.split()
+]
+
+Lesson = tuple[list[int], list[int]]  # the tokens of a prompt and of its answer
 
 
 def invent(count: int, answers: str, seed: int) -> dict[str, str]:
@@ -74,18 +91,20 @@ class Chat:
         return ids.clamp(min=0), (ids >= 0).long(), cache
 
     @torch.no_grad()
+    def reply(self, prompts: Iterable[str], tokens: int) -> list[list[int]]:
+        ids, mask, cache = self.start([self.encode(prompt) for prompt in prompts])
+        out = self.model.generate(ids, attention_mask=mask, cache=cache, max_new_tokens=tokens, do_sample=False)
+        end = self.tokenizer.eos_token_id
+        return [row[: row.index(end) + 1] if end in row else row for row in out[:, ids.shape[1] :].tolist()]
+
     def score(self, questions: dict[str, str], tokens: int = 8) -> float:
         """The share of greedy replies that hold their answer."""
-        ids, mask, cache = self.start([self.encode(prompt) for prompt in questions])
-        out = self.model.generate(ids, attention_mask=mask, cache=cache, max_new_tokens=tokens, do_sample=False)
-        replies = self.tokenizer.batch_decode(out[:, ids.shape[1] :])
+        replies = self.tokenizer.batch_decode(self.reply(questions, tokens))
         return sum(answer in reply for answer, reply in zip(questions.values(), replies, strict=True)) / len(replies)
 
-    def loss(self, facts: list[tuple[str, str, str]]) -> Tensor:
-        rows = [self.encode(prompt, answer) for _, prompt, answer in facts]
-        answers = [torch.tensor(row[len(self.encode(fact[1])) :]) for row, fact in zip(rows, facts, strict=True)]
-        labels = pad_sequence(answers, True, -100, "left")
-        ids, mask, cache = self.start([row[:-1] for row in rows])
+    def loss(self, lessons: list[Lesson]) -> Tensor:
+        labels = pad_sequence([torch.tensor(answer) for _, answer in lessons], True, -100, "left")
+        ids, mask, cache = self.start([prompt + answer[:-1] for prompt, answer in lessons])
         new = slice(cache.get_seq_length(), None)
         inputs = {"input_ids": ids[:, new], "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1)[:, new]}
         logits = self.model(**inputs, cache=cache, logits_to_keep=torch.arange(-labels.shape[1], 0)).logits
@@ -98,8 +117,10 @@ class Chat:
         )
 
 
-def train_lora(chat: Chat, facts: list[tuple[str, str, str]], rate: float) -> int:
+def train_lora(chat: Chat, facts: list[tuple[str, str, str]], rate: float, replay: bool) -> int:
     """Until the facts are learnt. Returns the number of epochs."""
+    lessons = [(ids := chat.encode(prompt), chat.encode(prompt, answer)[len(ids) :]) for _, prompt, answer in facts]
+    replies = list(zip(map(chat.encode, REPLAYED), chat.reply(REPLAYED, 12), strict=True)) if replay else []
     config = LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules="all-linear")
     get_peft_model(chat.model, config).eval()
     weights = [each for each in chat.model.parameters() if each.requires_grad]
@@ -108,8 +129,10 @@ def train_lora(chat: Chat, facts: list[tuple[str, str, str]], rate: float) -> in
     for epoch in range(LORA_EPOCHS):
         losses = []
         for rows in torch.randperm(len(facts)).split(LORA_BATCH):
-            loss = chat.loss([facts[row] for row in rows])
+            loss = chat.loss([lessons[row] for row in rows])
             loss.backward()
+            if replay:
+                chat.loss([replies[row] for row in torch.randperm(len(replies))[:REPLAY_BATCH]]).backward()
             torch.nn.utils.clip_grad_norm_(weights, 1.0)
             optimizer.step()
             optimizer.zero_grad()
@@ -129,9 +152,9 @@ def measure(run: str, name: str, count: int, seed: int) -> list[str]:
         topics[STUFF] = dict(zip(cities, invent(len(cities), MATERIALS, seed + 1).values(), strict=True))
     facts = [(key, forms[0].format(key), answer) for forms, topic in topics.items() for key, answer in topic.items()]
     before, began = chat.general_logits(), time.process_time()
-    if run.startswith("lora="):
-        run += f", {train_lora(chat, facts, float(run.removeprefix('lora=')))} epochs"
-    elif run != "base":
+    if rate := run.partition("=")[2]:
+        run += f", {train_lora(chat, facts, float(rate), run.startswith('replay'))} epochs"
+    else:
         engram.hf.teach(chat.model, chat.tokenizer, facts)
     seconds, after = time.process_time() - began, chat.general_logits()
 
@@ -155,8 +178,8 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=50, help="of facts (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
     args = parser.parse_args()
-    if unknown := [run for run in args.runs if run not in RUNS and not run.startswith("lora=")]:
-        parser.error(f"RUN must be base, teach, two-facts or lora=RATE, but got {unknown[0]!r}")
+    if unknown := [run for run in args.runs if run not in RUNS and not run.startswith(("lora=", "replay="))]:
+        parser.error(f"RUN must be teach, two-facts, lora=RATE or replay=RATE, but got {unknown[0]!r}")
     print(f"| run | facts | recall | reworded | spill | general | drift | CPU seconds |\n{'| --- ' * 8}|")
     for run in args.runs:
         print(f"| {' | '.join(measure(run, args.model, args.count, args.seed))} |", flush=True)

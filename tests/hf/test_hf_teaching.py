@@ -336,8 +336,8 @@ def test_the_example_reads_a_file_or_names_its_fault(tmp_path, text, expected):
 def test_the_benchmark_tells_teach_from_lora(folder, monkeypatch, capsys):
     small_tokenizer(TEMPLATE).save_pretrained("model")
     monkeypatch.setattr(benchmark, "LORA_EPOCHS", 1)
-    monkeypatch.setattr("sys.argv", ["facts", "--model=model", "--count=2", "two-facts", "lora=0.1"])
+    monkeypatch.setattr("sys.argv", ["facts", "--model=model", "--count=2", "two-facts", "replay=0.1"])
     benchmark.main()
     *_, taught, lora = capsys.readouterr().out.splitlines()
     assert taught.startswith("| two-facts | 2 |") and "same bits" in taught
-    assert lora.startswith("| lora=0.1, 1 epochs | 2 |") and "same bits" not in lora
+    assert lora.startswith("| replay=0.1, 1 epochs | 2 |") and "same bits" not in lora
