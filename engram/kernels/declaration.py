@@ -1,4 +1,4 @@
-"""All that the rest of the package knows of a kernel. An op's folder declares its own, and `registry` lists them."""
+"""All that the rest of the package knows of a kernel. An op's folder declares its own, and `registry` imports them."""
 
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
@@ -37,10 +37,10 @@ class Sizes(NamedTuple):
 class Program:
     """A TileLang program, by name: a warm start must not import TileLang."""
 
-    entry: str  # "module:function", under `engram.kernels`
+    entry: str  # "module:function"
 
     def resolve(self) -> Callable[..., Any]:
-        return pkgutil.resolve_name(f"engram.kernels.{self.entry}")
+        return pkgutil.resolve_name(self.entry)
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ class CudaProgram(Program):
 
 @dataclass(frozen=True)
 class Declaration:
+    """Making one adds it to `DECLARATIONS`. Its methods then name its programs, as "function" or "file:function"."""
+
     name: str
     spec: type[Spec]  # the contract
     # Does the kernel's work in PyTorch, from the spec, the tensors and the scalars.
@@ -73,9 +75,21 @@ class Declaration:
     # Launches the kernel on inputs that it draws, and returns what must agree with the reference.
     run_sample: Callable[[Any, Samples], Iterable[Tensor]]
     specs_for: Callable[[Sizes], Iterable[Spec]]  # all that a model of these sizes may ask for
-    programs: Mapping[str, Program]  # by back end. One that is left out runs the reference.
     # Raises where PyTorch's own operations can't be trusted with the reference's work.
     check_reference: Callable[[torch.device], None] = lambda device: None
+    programs: dict[str, Program] = field(default_factory=dict)  # by back end. One that is left out runs the reference.
+
+    def __post_init__(self) -> None:
+        DECLARATIONS[self.spec] = self
+
+    def cpu(self, function: str, *options: Any) -> None:
+        self.programs["cpu"] = CpuProgram(self._entry("cpu", function), *options)
+
+    def cuda(self, function: str, *options: Any) -> None:
+        self.programs["cuda"] = CudaProgram(self._entry("cuda", function), *options)
+
+    def ascend(self, function: str) -> None:
+        self.programs["ascend"] = Program(self._entry("ascend", function))
 
     def reference_kernel(self, spec: Spec) -> Callable[[Any, Any], None]:
         def kernel(tensors: Any, scalars: Any) -> None:
@@ -83,3 +97,10 @@ class Declaration:
                 self.reference(spec, tensors, scalars)
 
         return kernel
+
+    def _entry(self, backend: str, function: str) -> str:
+        """In the back end's file or folder, beside the contract."""
+        return f"{self.spec.__module__.rpartition('.')[0]}.{backend}{'.' if ':' in function else ':'}{function}"
+
+
+DECLARATIONS: dict[type[Spec], Declaration] = {}

@@ -1,24 +1,10 @@
-"""Every kernel. A new op adds its line here."""
+"""Every kernel. Importing an op declares its kernels, so a new op adds its name here."""
 
 from engram.kernels import fetch, gate, lookup, mixer, pool, row_adam, row_sums, sinkhorn, square_sum, weights
 from engram.kernels.contract import Spec
-from engram.kernels.declaration import Declaration
+from engram.kernels.declaration import DECLARATIONS, Declaration
 
-DECLARATIONS: dict[type[Spec], Declaration] = {
-    declaration.spec: declaration
-    for declaration in (
-        *lookup.KERNELS,
-        *weights.KERNELS,
-        *gate.KERNELS,
-        *mixer.KERNELS,
-        *pool.KERNELS,
-        *fetch.KERNELS,
-        *row_sums.KERNELS,
-        *row_adam.KERNELS,
-        *square_sum.KERNELS,
-        *sinkhorn.KERNELS,
-    )
-}
+OPS = fetch, gate, lookup, mixer, pool, row_adam, row_sums, sinkhorn, square_sum, weights
 
 
 def declaration_of(spec: Spec) -> Declaration:

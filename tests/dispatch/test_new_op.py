@@ -60,8 +60,8 @@ shift = Op("toy_shift(Tensor ids, SymInt step) -> Tensor", plan, check, lambda i
 
 
 def declare(monkeypatch, programs):
-    declaration = Declaration("shift", ShiftSpec, reference, sample, lambda sizes: [ShiftSpec()], programs)
-    monkeypatch.setitem(registry.DECLARATIONS, ShiftSpec, declaration)
+    monkeypatch.setitem(registry.DECLARATIONS, ShiftSpec, None)  # so that it is taken out again
+    Declaration("shift", ShiftSpec, reference, sample, lambda sizes: [ShiftSpec()]).programs.update(programs)
 
 
 @pytest.mark.parametrize("programs", [{}, {"cpu": ShiftProgram("")}])

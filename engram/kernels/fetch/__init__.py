@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engram.kernels.declaration import CudaProgram, Declaration
+from engram.kernels.declaration import Declaration
 from engram.kernels.fetch.contract import IN_FLIGHT, LANES, FetchSpec
 from engram.kernels.plan import Plan
 from engram.kernels.samples import Samples
@@ -38,13 +38,5 @@ def _blocks(spec: FetchSpec, s: Any, sms: int) -> int:
     return min(-(-s.total * s.width // (THREADS * LANES * IN_FLIGHT)), sms)
 
 
-KERNELS = (
-    Declaration(
-        "fetch_rows",
-        FetchSpec,
-        _reference,
-        _sample,
-        lambda sizes: [FetchSpec()],
-        {"cuda": CudaProgram("fetch.cuda:fetch", _blocks, lambda spec: LANES)},
-    ),
-)
+FETCH = Declaration("fetch_rows", FetchSpec, _reference, _sample, lambda sizes: [FetchSpec()])
+FETCH.cuda("fetch", _blocks, lambda spec: LANES)

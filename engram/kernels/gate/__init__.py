@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from engram.kernels.declaration import CpuProgram, CudaProgram, Declaration, Program, Sizes
+from engram.kernels.declaration import Declaration, Sizes
 from engram.kernels.gate import blocks, plan, reference
 from engram.kernels.gate.contract import GateBackwardSpec, GateForwardSpec, GateSpec
 from engram.kernels.samples import WORKERS, Samples
@@ -70,33 +70,12 @@ def _draw_inputs(spec: GateSpec, draw: Samples) -> tuple[Tensor, Tensor, Tensor 
     return x, kv, torch.arange(tokens, device=draw.device) != 2 if draw.with_options else None
 
 
-KERNELS = (
-    Declaration(
-        "gate_forward",
-        GateForwardSpec,
-        reference.forward_kernel,
-        _sample_forward,
-        _forward_specs,
-        {
-            "cpu": CpuProgram("gate.cpu.forward:gate_forward", _ANY_WIDTH, _fused_weight_bytes),
-            "cuda": CudaProgram(
-                "gate.cuda.forward:gate_forward", blocks.forward_blocks, blocks.aligned_lanes, _USUAL_FORWARD
-            ),
-            "ascend": Program("gate.ascend.forward:gate_forward"),
-        },
-    ),
-    Declaration(
-        "gate_backward",
-        GateBackwardSpec,
-        reference.backward_kernel,
-        _sample_backward,
-        _backward_specs,
-        {
-            "cpu": CpuProgram("gate.cpu.backward:gate_backward", _ANY_WIDTH),
-            "cuda": CudaProgram(
-                "gate.cuda.backward:gate_backward", blocks.backward_blocks, blocks.aligned_lanes, _USUAL_BACKWARD
-            ),
-            "ascend": Program("gate.ascend.backward:gate_backward"),
-        },
-    ),
-)
+FORWARD = Declaration("gate_forward", GateForwardSpec, reference.forward_kernel, _sample_forward, _forward_specs)
+FORWARD.cpu("forward:gate_forward", _ANY_WIDTH, _fused_weight_bytes)
+FORWARD.cuda("forward:gate_forward", blocks.forward_blocks, blocks.aligned_lanes, _USUAL_FORWARD)
+FORWARD.ascend("forward:gate_forward")
+
+BACKWARD = Declaration("gate_backward", GateBackwardSpec, reference.backward_kernel, _sample_backward, _backward_specs)
+BACKWARD.cpu("backward:gate_backward", _ANY_WIDTH)
+BACKWARD.cuda("backward:gate_backward", blocks.backward_blocks, blocks.aligned_lanes, _USUAL_BACKWARD)
+BACKWARD.ascend("backward:gate_backward")

@@ -1,8 +1,10 @@
-"""The mixer's formulas in plain, differentiable PyTorch. `contract` defines the symbols.
+"""The mixer's formulas in plain, differentiable PyTorch, and the same behind the contracts, which define the symbols.
 
 `x`, `k` and `go` are `[B, S, H, D]`, `v` is `[B, S, D]`, scalars are `[B, S, H]` and `taps` is `[K, H, D]`. Where the
 convolution reads them, `v`, `c` and `segment` have the history in front. Results come in the compute dtype.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from torch import Tensor
 from engram.kernels.contract import compute_dtype
 from engram.kernels.gate import reference as gate
 from engram.kernels.gate.plan import Statistics
+from engram.kernels.mixer import contract
 from engram.kernels.mixer.plan import Inputs, Options
 from engram.kernels.shared.reference import fused_weight, select, weight_gradients
 
@@ -170,3 +173,71 @@ class Formula:
             *conv_weight_gradients(grad_taps, inputs.norm_weight, inputs.conv_weight, options.zero_centered),
             *((None, None) if inputs.past_value is None else (part[:, :past], all_grad_c[:, :past])),
         )
+
+
+def score_kernel(spec: contract.ScoreSpec, t: Any, s: Any) -> None:
+    x, k, v = _scored_rows(spec, t, s)
+    t.fused.copy_(fused_weight(t.weight_hidden, t.weight_embed, bool(s.shift), spec.real))
+    t.taps.copy_(taps_of(t.norm_weight, t.conv_weight, bool(s.shift), spec.real))
+    dot, g, rstd_x, rstd_k = gate.statistics(x, k, t.fused, t.mask, s.eps, s.clamp)
+    r = gated_inverse_rms(g, v, t.mask, s.conv_eps)
+    t.gate.copy_(g)
+    t.scale.copy_(g * r)
+    t.statistics.copy_(torch.stack([dot, rstd_x, rstd_k, r]))
+
+
+def mix_kernel(spec: contract.MixSpec, t: Any, s: Any) -> None:
+    x = None if t.x is None else _streams(spec, t.x, t.gate, s.x_outer, s.x_inner, s.x_stream)
+    out = mix(x, _value(spec, t, s), t.gate, t.scale, t.taps, t.segment, spec.dilation)
+    t.out.copy_(out.reshape(t.out.shape))
+
+
+def mix_backward_kernel(spec: contract.MixBackwardSpec, t: Any, s: Any) -> None:
+    go = _streams(spec, t.grad_out, t.gate, s.grad_out_outer, s.grad_out_inner, s.grad_out_stream)
+    v = _value(spec, t, s)
+    part, terms, grad_taps = mix_gradients(go, v, t.gate, t.scale, t.taps, t.segment, spec.dilation)
+    t.grad_value_part.copy_(part)
+    whole_tiles = F.pad(terms, (0, -spec.hidden_size % contract.TILE))
+    t.sums.copy_(reduce(whole_tiles, "... (tiles columns) -> ... tiles", "sum", columns=contract.TILE))
+    t.partial.zero_()[0].copy_(grad_taps)
+
+
+def score_backward_kernel(spec: contract.ScoreBackwardSpec, t: Any, s: Any) -> None:
+    go, strides = t.grad_out, (s.grad_out_outer, s.grad_out_inner, s.grad_out_stream)
+    go = None if go is None else _streams(spec, go, t.scale, *strides)
+    dot, rstd_x, rstd_k, r = t.statistics
+    scalars = Statistics(dot, t.scale / r, rstd_x, rstd_k), r, t.scale
+    go_dot_v, grad_c = t.sums[:, :, s.past :].sum(-1)
+    from_mix = t.grad_value_part[:, s.past :], go_dot_v, grad_c
+    grad_x, grad_k, grad_v, grad_w = score_gradients(
+        go, _scored_rows(spec, t, s), t.fused, t.mask, scalars, from_mix, s.clamp, s.conv_eps
+    )
+    if t.grad_x is not None:
+        t.grad_x.copy_(grad_x.reshape(t.grad_x.shape))
+    t.grad_keys[..., : t.fused.numel()].copy_(grad_k.flatten(2))
+    t.grad_value[..., s.grad_value_offset :].copy_(grad_v)
+    t.partial.zero_()[0].copy_(grad_w)
+
+
+def reduce_kernel(spec: contract.ReduceSpec, t: Any, s: Any) -> None:
+    grads = (
+        *weight_gradients(t.fused_partial.sum(0), t.weight_hidden, t.weight_embed, bool(s.shift)),
+        *conv_weight_gradients(t.taps_partial.sum(0), t.norm_weight, t.conv_weight, bool(s.shift)),
+    )
+    for target, grad in zip((t.grad_hidden, t.grad_embed, t.grad_norm, t.grad_conv), grads, strict=True):
+        target.copy_(grad)
+
+
+def _streams(spec: contract.MixerSpec, tensor: Tensor, scalars: Tensor, *strides: int) -> Tensor:
+    """A row for each of the `scalars`."""
+    return tensor.as_strided((*scalars.shape, spec.hidden_size), (*strides, 1))
+
+
+def _value(spec: contract.MixerSpec, t: Any, s: Any) -> Tensor:
+    shape, start = (*t.scale.shape[:2], spec.hidden_size), t.value.storage_offset() + s.value_offset
+    return t.value.as_strided(shape, (s.value_outer, s.value_inner, 1), start)
+
+
+def _scored_rows(spec: contract.MixerSpec, t: Any, s: Any) -> tuple[Tensor, Tensor, Tensor]:
+    x = _streams(spec, t.x, t.scale, s.x_outer, s.x_inner, s.x_stream)
+    return x, _streams(spec, t.keys, t.scale, s.keys_outer, s.keys_inner, s.keys_stream), _value(spec, t, s)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from engram.kernels.declaration import CpuProgram, CudaProgram, Declaration, Program
+from engram.kernels.declaration import Declaration, Sizes
 from engram.kernels.row_adam import plan, reference
 from engram.kernels.row_adam.contract import RowAdamSpec
 from engram.kernels.samples import ROW_WIDTHS, Samples
@@ -29,17 +29,11 @@ def _sample(spec: RowAdamSpec, draw: Samples) -> Iterator[Tensor]:
         yield from (each for each in (weight, mean, square) if each is not None)
 
 
-KERNELS = (
-    Declaration(
-        "row_adam",
-        RowAdamSpec,
-        reference.row_adam_kernel,
-        _sample,
-        lambda sizes: [RowAdamSpec(*each, *state) for each in sizes.table_and_sum_dtypes() for state in _STATES],
-        {
-            "cpu": CpuProgram("row_adam.cpu:row_adam"),
-            "cuda": CudaProgram("row_adam.cuda:row_adam", warps.one_for_each_entry, warps.aligned_lanes),
-            "ascend": Program("row_adam.ascend:row_adam"),
-        },
-    ),
-)
+def _specs(sizes: Sizes) -> list[RowAdamSpec]:
+    return [RowAdamSpec(*each, *state) for each in sizes.table_and_sum_dtypes() for state in _STATES]
+
+
+STEP = Declaration("row_adam", RowAdamSpec, reference.row_adam_kernel, _sample, _specs)
+STEP.cpu("row_adam")
+STEP.cuda("row_adam", warps.one_for_each_entry, warps.aligned_lanes)
+STEP.ascend("row_adam")

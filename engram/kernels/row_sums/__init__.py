@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engram.kernels.declaration import CpuProgram, CudaProgram, Declaration, Program, Sizes
+from engram.kernels.declaration import Declaration, Sizes
 from engram.kernels.row_sums import plan, reference
 from engram.kernels.row_sums.contract import CHUNK, AddRowsSpec, RowSumsSpec
 from engram.kernels.samples import ROW_WIDTHS, Samples
@@ -37,6 +37,10 @@ def _sample_add_rows(spec: AddRowsSpec, draw: Samples) -> Iterable[Tensor]:
         yield from [totals] if unrounded is None else [totals, unrounded]
 
 
+def _add_rows_specs(sizes: Sizes) -> Iterable[AddRowsSpec]:
+    return [AddRowsSpec(sums, table) for table, sums in sizes.table_and_sum_dtypes()]
+
+
 def _row_sums_specs(sizes: Sizes) -> Iterable[RowSumsSpec]:
     """A sharded table's sums go both ways, for they travel unrounded."""
     return dict.fromkeys(RowSumsSpec(*pair[::way]) for pair in sizes.table_and_sum_dtypes() for way in (1, -1))
@@ -46,29 +50,12 @@ def _row_sums_blocks(spec: RowSumsSpec, scalars: Any, sms: int) -> int:
     return warps.blocks_for(spec.grid(scalars).items if scalars.carrying else scalars.entries, sms)
 
 
-KERNELS = (
-    Declaration(
-        "row_sums",
-        RowSumsSpec,
-        reference.row_sums_kernel,
-        _sample_row_sums,
-        _row_sums_specs,
-        {
-            "cpu": CpuProgram("row_sums.cpu:row_sums"),
-            "cuda": CudaProgram("row_sums.cuda:row_sums", _row_sums_blocks, warps.aligned_lanes),
-            "ascend": Program("row_sums.ascend:row_sums"),
-        },
-    ),
-    Declaration(
-        "add_rows",
-        AddRowsSpec,
-        reference.add_rows_kernel,
-        _sample_add_rows,
-        lambda sizes: [AddRowsSpec(sums, table) for table, sums in sizes.table_and_sum_dtypes()],
-        {
-            "cpu": CpuProgram("row_sums.cpu:add_rows"),
-            "cuda": CudaProgram("row_sums.cuda:add_rows", warps.one_for_each_entry, warps.aligned_lanes),
-            "ascend": Program("row_sums.ascend:add_rows"),
-        },
-    ),
-)
+SUM = Declaration("row_sums", RowSumsSpec, reference.row_sums_kernel, _sample_row_sums, _row_sums_specs)
+SUM.cpu("row_sums")
+SUM.cuda("row_sums", _row_sums_blocks, warps.aligned_lanes)
+SUM.ascend("row_sums")
+
+ADD = Declaration("add_rows", AddRowsSpec, reference.add_rows_kernel, _sample_add_rows, _add_rows_specs)
+ADD.cpu("add_rows")
+ADD.cuda("add_rows", warps.one_for_each_entry, warps.aligned_lanes)
+ADD.ascend("add_rows")

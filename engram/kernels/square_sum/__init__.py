@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engram.kernels.declaration import CpuProgram, Declaration
+from engram.kernels.declaration import Declaration
 from engram.kernels.plan import Plan
 from engram.kernels.square_sum.contract import PART, SquareSumSpec
 
@@ -26,13 +26,10 @@ def _reference(spec: SquareSumSpec, t: Any, s: Any) -> None:
     t.partial.zero_()[0] = torch.linalg.vector_norm(t.values, dtype=spec.real).square()
 
 
-KERNELS = (
-    Declaration(
-        "square_sum",
-        SquareSumSpec,
-        _reference,
-        lambda spec, draw: [plan(draw, draw.floats(spec.dtype, 3 * PART + 5 if draw.many else 1))],
-        lambda sizes: dict.fromkeys(SquareSumSpec(table) for table, _ in sizes.table_and_sum_dtypes()),
-        {"cpu": CpuProgram("square_sum.cpu:square_sum")},
-    ),
-)
+Declaration(
+    "square_sum",
+    SquareSumSpec,
+    _reference,
+    lambda spec, draw: [plan(draw, draw.floats(spec.dtype, 3 * PART + 5 if draw.many else 1))],
+    lambda sizes: dict.fromkeys(SquareSumSpec(table) for table, _ in sizes.table_and_sum_dtypes()),
+).cpu("square_sum")

@@ -1,11 +1,12 @@
 """The gate's two weights: their product, and the reduce step that turns partial sums into their gradients."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from engram.kernels.declaration import CpuProgram, CudaProgram, Declaration, Program
+from engram.kernels.declaration import Declaration
 from engram.kernels.samples import Samples
 from engram.kernels.weights import plan, reference
 from engram.kernels.weights.contract import FUSE_COLUMNS, REDUCE_COLUMNS, FusedWeightSpec, GradWeightReduceSpec
@@ -27,29 +28,18 @@ def _sample_reduce(spec: GradWeightReduceSpec, draw: Samples) -> Iterable[Tensor
     return plan.reduce(draw, partial, hidden, embed, draw.many, into)
 
 
-KERNELS = (
-    Declaration(
-        "fused_weight",
-        FusedWeightSpec,
-        reference.fuse_kernel,
-        _sample_fuse,
-        lambda sizes: map(FusedWeightSpec, sizes.weight_dtypes()),
-        {
-            "cpu": CpuProgram("weights.cpu:fused_weight"),
-            "cuda": CudaProgram("weights.cuda:fused_weight", lambda _, s, sms: -(-s.size // FUSE_COLUMNS)),
-            "ascend": Program("weights.ascend:fused_weight"),
-        },
-    ),
-    Declaration(
-        "grad_weight_reduce",
-        GradWeightReduceSpec,
-        reference.reduce_kernel,
-        _sample_reduce,
-        lambda sizes: map(GradWeightReduceSpec, sizes.weight_dtypes()),
-        {
-            "cpu": CpuProgram("weights.cpu:grad_weight_reduce"),
-            "cuda": CudaProgram("weights.cuda:grad_weight_reduce", lambda _, s, sms: -(-s.size // REDUCE_COLUMNS)),
-            "ascend": Program("weights.ascend:grad_weight_reduce"),
-        },
-    ),
+def _specs(kind: Any) -> Any:
+    return lambda sizes: map(kind, sizes.weight_dtypes())
+
+
+FUSE = Declaration("fused_weight", FusedWeightSpec, reference.fuse_kernel, _sample_fuse, _specs(FusedWeightSpec))
+FUSE.cpu("fused_weight")
+FUSE.cuda("fused_weight", lambda _, s, sms: -(-s.size // FUSE_COLUMNS))
+FUSE.ascend("fused_weight")
+
+REDUCE = Declaration(
+    "grad_weight_reduce", GradWeightReduceSpec, reference.reduce_kernel, _sample_reduce, _specs(GradWeightReduceSpec)
 )
+REDUCE.cpu("grad_weight_reduce")
+REDUCE.cuda("grad_weight_reduce", lambda _, s, sms: -(-s.size // REDUCE_COLUMNS))
+REDUCE.ascend("grad_weight_reduce")
