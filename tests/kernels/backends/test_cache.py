@@ -111,7 +111,7 @@ def imported_files(module, found):
     return found
 
 
-@pytest.mark.parametrize("backend", devices.BACKEND_NAMES.values())
+@pytest.mark.parametrize("backend", [traits.backend for traits in devices.TRAITS.values()])
 def test_editing_any_file_that_a_kernel_depends_on_changes_its_key(backend, monkeypatch):
     files = set(processes.ROOT.glob(f"engram/kernels/backends/{backend}/**/*.h"))
     imported_files(f"engram.kernels.backends.{backend}.backend", files)
