@@ -96,8 +96,8 @@ def mix(
     The convolution starts from `history`, which is in segment 0, or from what a `distributed.halo.Halo` brings.
 
     Returns:
-        The output; the gate, if asked for; and with a `history`, either what the convolution read of these tokens, or
-        `None` and the whole next history.
+        The output; the gate, if asked for; and with a `history`, what the convolution read of these tokens, and the
+        whole next history where a kernel has written it.
     """
     config = layer.config
     mask, halo = None if mask is None else mask.bool(), None if conv is None or not conv.reach else halo
@@ -121,14 +121,14 @@ def mix(
     past: tuple[Any, ...] = None, None
     if history is not None:
         past = as_dtype(history.value, kv.dtype), as_dtype(history.scale, compute_dtype(x.dtype, kv.dtype))
-    gated = following = None
+    following = None
     if history is not None and segment is None and _is_decoding(x, kv, *weights, mask, *past):
-        out, g, *after = pool.mix_batch.run((x, kv, *weights, mask, *past, *[None] * 6), (*options, True))
+        out, g, scale, *after = pool.mix_batch.run((x, kv, *weights, mask, *past, *[None] * 6), (*options, True))
         following = Gated(*after)
     else:
         segment = segment if history is None else _with_history(segment, history)
         out, g, scale = mixer((x, kv, None, *weights, *past, mask, segment), options)
-        gated = None if history is None else Gated(kv[..., -config.hidden_size :], scale)
+    gated = None if history is None else Gated(kv[..., -config.hidden_size :], scale)
     if gate.track_gate:
         record_gate_mean(gate.gate_mean, g, mask)
     return unviewed(out), g, gated, following

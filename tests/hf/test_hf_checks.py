@@ -43,5 +43,5 @@ def test_a_graph_reports_the_fault(has_assert, monkeypatch):
 
     graph = torch.export.export(Checked(), (torch.ones(2),)).module()
     assert graph(torch.ones(2)).tolist() == [2, 2]
-    with pytest.raises(RuntimeError, match="Number of elements of source" if has_assert else "x must be positive"):
+    with pytest.raises(RuntimeError, match="x must be positive" if has_assert else "Number of elements of source"):
         graph(torch.tensor([1.0, -1.0]))

@@ -110,7 +110,7 @@ def _appended(p: Plan, t: Appended | Step, commit: bool) -> dict[str, Any]:
 
 
 def mix(p: Plan, t: Step, o: mixer.Options, commit: bool) -> tuple[Tensor, ...]:
-    """The mixer's `score`, then `mix`. Gives the output and the gate, and for a batch the next values and scales."""
+    """The mixer's `score`, then `mix`. Gives the output and the gate, and for a batch its scale and next history."""
     inputs, is_batch = t.for_mixer(), t.spans is None
     first = mixer.score_spec(inputs)
     second = contract.PoolMixSpec(*mixer.sizes_of(first), first.kernel_size, o.dilation, o.residual)
@@ -131,7 +131,7 @@ def mix(p: Plan, t: Step, o: mixer.Options, commit: bool) -> tuple[Tensor, ...]:
         given |= past if second.reach else dict.fromkeys(past)
         given |= {"kv": kv, "gate": saved.gate, "scale": saved.scale, "taps": saved.taps, "out": out}
         p.launch(second, x=x if o.residual else None, positions=t.positions, total=batch * length, **given)
-    return (out, saved.gate, *kept) if is_batch else (out, saved.gate)
+    return (out, saved.gate, saved.scale, *kept) if is_batch else (out, saved.gate)
 
 
 def move(p: Plan, slots: Tensor, others: Any, pool: Slots, kind: int, max_draft: int, asserts: bool) -> None:
