@@ -44,7 +44,10 @@ def clip_grad_norm_(
 
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     if not (_is_readable(factor) and factor == 1):
-        for group in _alike(_own_memory(grad) for _, grad in grads):
+        for values in (_own_memory(grad) for _, grad in grads if grad.is_sparse):
+            # An accelerator would round a factor with no axis to the values' dtype.
+            values.mul_(factor.cpu() if values.is_cpu else factor.to(values.device).view(1))
+        for group in _alike(_own_memory(grad) for _, grad in grads if not grad.is_sparse):
             for each in _factors_for(group[0], factor):
                 torch_private.scale_each(group, each)
     return norm
