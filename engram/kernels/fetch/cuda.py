@@ -5,16 +5,17 @@ from typing import Any
 import tilelang.cuda.language as T
 
 from engram.kernels.backends.cuda.language import PRELUDE, divide, each, macro, zeros
+from engram.kernels.backends.cuda.vectors import Place, Vectors
 from engram.kernels.backends.scalars import once
 from engram.kernels.fetch.contract import IN_FLIGHT, LANES, PROBLEM, FetchSpec
-from engram.kernels.shared.cuda import Columns, require
+from engram.kernels.shared.cuda import require
 from engram.kernels.shared.warps import THREADS
 
 
 @macro
 def fetch(spec: FetchSpec, aligned: bool, args: Any) -> None:
     with T.Kernel(args.blocks, threads=THREADS, prelude=PRELUDE) as block:
-        columns = Columns(LANES, aligned)
+        columns = Vectors(LANES if aligned else 1, True)
         own = once((T.cast(block, "int64") * THREADS + T.get_thread_binding()) * columns.lanes)
         step = once(args.blocks * (THREADS * columns.lanes))
         for turn in T.serial(T.ceildiv(args.total * args.width, step * IN_FLIGHT)):
@@ -33,4 +34,4 @@ def fetch(spec: FetchSpec, aligned: bool, args: Any) -> None:
                         columns.read(vectors[i], args.table, row * args.width + column)
             for i in each(IN_FLIGHT):
                 if is_read[i] != 0:
-                    columns.store(args.values, starts[i], vectors[i])
+                    columns.store(Place(args.values, starts[i], 1), vectors[i])

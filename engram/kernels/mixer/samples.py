@@ -36,9 +36,9 @@ def _draw_inputs(given: dict[str, Any], draw: Samples) -> tuple[plan.Inputs, pla
     kv_dtype, real = given.get("kv_dtype", dtype), torch.promote_types(dtype, torch.float32)
     hc_mult, width = given.get("hc_mult", 2), given.get("hidden_size", 500)
     kernel_size, dilation = given.get("kernel_size", 2), given.get("dilation", 1)
-    # Each worker must go round its buffers, and a sequence must outlast the taps' reach.
+    # Each worker must go round its buffers, and a sequence must outlast the taps' reach by a GPU's group of steps.
     past = (kernel_size - 1) * dilation
-    length = past + max(5, min(70, 32_768 // (hc_mult * width))) if draw.many else 1
+    length = past + max(5, max(kernel_size, 4) * dilation, min(70, 32_768 // (hc_mult * width))) if draw.many else 1
 
     # Positive inputs keep every sum clear of cancellation, where two right answers could differ.
     x = draw.strided(draw.floats(dtype, 2, length, hc_mult, width, mean=1.5), axis=2)

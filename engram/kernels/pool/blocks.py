@@ -5,7 +5,7 @@ from typing import Any
 from engram.kernels.backends.cuda.limits import VECTOR_BYTES, WARP
 from engram.kernels.shared.warps import THREADS
 
-RUN = 8  # tokens for which a block of `mix` keeps a stream's taps in registers
+RUN = 9  # tokens that a block of `mix` has in flight. The published layers look back as many.
 MOVE_LANES = VECTOR_BYTES // 2
 
 
@@ -18,7 +18,7 @@ def aligned_mix_lanes(spec: Any) -> int | None:
 
 
 def mix_tiles(spec: Any) -> int:
-    return -(-spec.hidden_size // (THREADS * mix_lanes(spec)))
+    return -(-spec.hidden_size // (WARP * mix_lanes(spec)))
 
 
 def locate_blocks(spec: Any, s: Any, sms: int) -> int:
@@ -31,8 +31,8 @@ def append_blocks(spec: Any, s: Any, sms: int) -> int:
 
 
 def mix_blocks(spec: Any, s: Any, sms: int) -> int:
-    """For each tile: the requests' heads, and then runs of the other tokens."""
-    return (s.requests + -(-s.total // RUN)) * mix_tiles(spec)
+    """One for each request's scalars. Then, for each tile, the requests' heads and runs of the other tokens."""
+    return s.requests + (s.requests + -(-s.total // RUN)) * mix_tiles(spec)
 
 
 def move_blocks(spec: Any, s: Any, sms: int) -> int:

@@ -47,7 +47,8 @@ def _row_sums_specs(sizes: Sizes) -> Iterable[RowSumsSpec]:
 
 
 def _row_sums_blocks(spec: RowSumsSpec, scalars: Any, sms: int) -> int:
-    return warps.blocks_for(spec.grid(scalars).items if scalars.carrying else scalars.entries, sms)
+    groups = spec.grid(scalars).items if scalars.carrying else -(-scalars.entries // warps.GROUP)
+    return warps.blocks_for(-(-groups * scalars.width // warps.COLUMNS), sms)
 
 
 SUM = Declaration("row_sums", RowSumsSpec, reference.row_sums_kernel, _sample_row_sums, _row_sums_specs)

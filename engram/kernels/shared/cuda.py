@@ -1,4 +1,4 @@
-"""Parts of several CUDA programs: a warp's rows, a thread's columns, and the sum of partials."""
+"""Parts of several CUDA programs: a warp's rows, an assert, and the sum of partials."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,15 +6,12 @@ from typing import Any
 import tilelang.cuda.language as T
 
 from engram.kernels.backends import Expr
-from engram.kernels.backends.cuda.language import Buffer, each, hold, macro
+from engram.kernels.backends.cuda.language import Buffer, hold, macro
 from engram.kernels.backends.cuda.limits import WARP
 from engram.kernels.backends.cuda.vectors import Place, Vectors
-from engram.kernels.backends.scalars import once
-from engram.kernels.shared.warps import COLUMNS, LANES, THREADS, WARPS
+from engram.kernels.shared.warps import COLUMNS, LANES, WARPS
 
 REDUCE_SLICES = 16
-# A shift asks for this many rows before it stores the first. The published layers look back nine.
-_IN_FLIGHT = 9
 
 
 class Warp:
@@ -32,8 +29,8 @@ class Warp:
             visit(item)
             item += self.args.blocks * WARPS
 
-    def tiles(self, vectors: int = 1) -> Expr:
-        return T.cast(T.truncdiv(self.args.width + (vectors * COLUMNS - 1), vectors * COLUMNS), "int32")
+    def tiles(self) -> Expr:
+        return T.cast(T.truncdiv(self.args.width + (COLUMNS - 1), COLUMNS), "int32")
 
     def column(self, tile: Expr) -> Expr:
         return tile * COLUMNS + self.lane * LANES
@@ -45,53 +42,6 @@ class Warp:
     def load(self, *places: Place) -> list[Buffer]:
         """In fp32."""
         return [self.vectors.cast(stored) for stored in self.vectors.load(*places)]
-
-
-class Columns:
-    """A thread's columns of a tile: one vector of `span`, or without alignment, that many single elements in turn."""
-
-    def __init__(self, span: int, aligned: bool) -> None:
-        self._span, self.lanes = span, span if aligned else 1
-        self._vectors = Vectors(span, True) if aligned and span > 1 else None
-
-    @macro
-    def visit(self, tile: Expr, width: Expr, work: Callable[[Expr], None]) -> None:
-        for turn in T.serial(self._span // self.lanes):
-            column = once(tile * (THREADS * self._span) + (turn * THREADS + T.get_thread_binding()) * self.lanes)
-            if column < width:
-                work(column)
-
-    @macro
-    def read(self, vector: Buffer, tensor: Buffer, start: Expr) -> None:
-        if self._vectors is None:
-            vector[0] = tensor[start]
-        else:
-            self._vectors.read(vector, tensor, start)
-
-    @macro
-    def load(self, tensor: Buffer, start: Expr) -> Buffer:
-        vector = T.alloc_local(self.lanes, tensor.dtype)
-        self.read(vector, tensor, start)
-        return vector
-
-    @macro
-    def store(self, tensor: Buffer, start: Expr, vector: Buffer) -> None:
-        if self._vectors is None:
-            tensor[start] = T.cast(vector[0], tensor.dtype)
-        else:
-            self._vectors.store(Place(tensor, start, self.lanes), vector)
-
-    @macro
-    def fill(self, tensor: Buffer, start: Expr, width: Expr, rows: Expr, read: Callable[[Buffer, Expr], None]) -> None:
-        """`read(vector, i)` gives row `i`, perhaps from a later row of the same tensor."""
-        for turn in T.serial(T.ceildiv(rows, _IN_FLIGHT)):
-            vectors = [T.alloc_local(self.lanes, tensor.dtype) for _ in range(_IN_FLIGHT)]
-            for i in each(_IN_FLIGHT):
-                if turn * _IN_FLIGHT + i < rows:
-                    read(vectors[i], turn * _IN_FLIGHT + i)
-            for i in each(_IN_FLIGHT):
-                if turn * _IN_FLIGHT + i < rows:
-                    self.store(tensor, start + (turn * _IN_FLIGHT + i) * width, vectors[i])
 
 
 @macro

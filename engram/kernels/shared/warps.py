@@ -1,4 +1,4 @@
-"""How the CUDA programs on table rows share out their work: a warp takes one row at a time."""
+"""How the CUDA programs on table rows share out their work. In all but `row_sums`, a warp takes a row at a time."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ WARPS = 4  # in a block
 THREADS = WARPS * WARP
 LANES = 4  # in a thread's vector: 16 bytes of fp32
 COLUMNS = WARP * LANES  # that a warp moves at once
+GROUP = 8  # entries whose values a thread of `row_sums` has in flight. It divides a chunk.
 
 
 def blocks_for(items: int, sms: int) -> int:

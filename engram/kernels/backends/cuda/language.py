@@ -57,9 +57,14 @@ def fma(a: Expr, b: Expr, c: Expr) -> Expr:
     return T.call_pure_extern("float32", "fmaf", a, b, c)
 
 
+def fast_reciprocal(x: Expr) -> Expr:
+    """One instruction, where a division takes eight. Subnormal numbers count as zeros."""
+    return T.call_pure_extern("float32", "tl::fast_rcp", x)
+
+
 def fast_sigmoid(y: Expr) -> Expr:
     """Two special-function instructions, good to about 1e-6. The exact one would make a kernel compute-bound."""
-    return T.call_pure_extern("float32", "tl::fast_rcp", 1 + T.call_pure_extern("float32", "fast_exp2", y * -_LOG2_E))
+    return fast_reciprocal(1 + T.call_pure_extern("float32", "fast_exp2", y * -_LOG2_E))
 
 
 def divide(index: Expr, size: Expr) -> tuple[Expr, Expr]:
@@ -68,21 +73,21 @@ def divide(index: Expr, size: Expr) -> tuple[Expr, Expr]:
     return quotient, hold(index - quotient * size)
 
 
-@macro
-def sum_halves(first: Expr, second: Expr, lane: Expr) -> Expr:
-    """Two sums over a warp for the shuffles of one: the lower lanes get the first, and the upper the second."""
-    is_lower = lane < WARP // 2
-    total = T.alloc_var("float32", init=T.Select(is_lower, first, second))
-    total += T.shfl_xor(T.Select(is_lower, second, first), WARP // 2)
-    for distance in (8, 4, 2, 1):
-        total += T.shfl_xor(total, distance)
-    return total
+def fold(terms: list[Expr], lane: Expr, distance: int) -> list[Expr]:
+    """A step of several sums over a warp. Of two lanes `distance` apart, each goes on with half of the sums."""
+    if len(terms) == 1:
+        return [hold(terms[0] + T.shfl_xor(terms[0], distance))]
+    is_lower, pairs = hold(lane & distance == 0), zip(terms, terms[len(terms) // 2 :], strict=False)
+    return [hold(T.Select(is_lower, a, b) + T.shfl_xor(T.Select(is_lower, b, a), distance)) for a, b in pairs]
 
 
 class Cursor:
     """An offset that moves in equal strides. Adding takes a third of the instructions of a 64-bit product."""
 
-    def __init__(self, start: Expr, stride: Expr) -> None:
+    def __init__(self, start: Expr, stride: Expr, positive: Expr | None = None) -> None:
+        """With any run-time number above zero, nvcc can't see the stride's factors, and so doesn't multiply again."""
+        if positive is not None:
+            stride ^= T.cast(positive >> 31, "int64")
         self._offset, self._stride = T.alloc_var("int64", init=start), hold(stride)
 
     @macro

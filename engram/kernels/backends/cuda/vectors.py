@@ -20,6 +20,7 @@ class Vectors:
     """Vectors of `lanes` elements, at least 8 bytes. Only these accesses differ between a kernel's variants.
 
     With `aligned`, each starts at a multiple of its size or of 16 bytes, and lies wholly inside or outside its row.
+    A single element always does. Lanes then need not act together.
     """
 
     def __init__(self, lanes: int, aligned: bool) -> None:
@@ -33,9 +34,9 @@ class Vectors:
         fetched = [self._fetch(place) for place in places]
         return [self._unpack(each, place) for each, place in zip(fetched, places, strict=True)]
 
-    def read(self, vector: Buffer, tensor: Buffer, start: Expr) -> None:
+    def read(self, vector: Buffer, tensor: Buffer, start: Expr, to: Expr = 0) -> None:
         """An aligned load into the caller's own registers, for one that stands in a branch."""
-        self._copy("load", vector, 0, tensor, start)
+        self._copy("load", vector, to, tensor, start)
 
     @macro
     def cast(self, vector: Buffer, dtype: Any = "float32") -> Buffer:
@@ -74,6 +75,8 @@ class Vectors:
         if self.aligned:
             if count > 0:
                 self._copy("load", vector, 0, tensor, start)
+            elif self.lanes == 1:
+                vector[0] = T.cast(0, tensor.dtype)
             else:
                 _call(f"clear_vector<{size}>", T.address_of(vector[0]))
         else:  # fp32 beside 16-bit rows, such as a weight
@@ -98,6 +101,9 @@ class Vectors:
         return vector
 
     def _copy(self, verb: str, target: Buffer, to: Expr, source: Buffer, start: Expr) -> None:
+        if self.lanes == 1:
+            T.buffer_store(target, source[start], [to])
+            return
         size = self._bytes(source)
         chunk = min(size, VECTOR_BYTES)
         for first in range(0, self.lanes, self.lanes * chunk // size):
@@ -107,7 +113,7 @@ class Vectors:
         return self.lanes * tensor.dtype.bits // 8
 
 
-def zero_after(positive: Expr, vectors: list[Buffer], scalars: Iterable[Expr] = ()) -> Expr:
+def zero_after(positive: Expr, vectors: list[Buffer], scalars: Iterable[Expr] = (), dtype: str = "float32") -> Expr:
     """A zero that seems to depend on these loads and on a run-time number that is above zero.
 
     ptxas puts a load off until shortly before its use, and a row would then wait for memory twice. A sum that starts
@@ -117,8 +123,8 @@ def zero_after(positive: Expr, vectors: list[Buffer], scalars: Iterable[Expr] = 
     for vector in vectors:
         bits &= T.call_extern("int32", "first_word", T.address_of(vector[0]))
     for scalar in scalars:
-        bits &= T.reinterpret(scalar, "int32")
-    return T.reinterpret(bits, "float32")
+        bits &= T.reinterpret(scalar, "int32") if scalar.dtype == "float32" else T.cast(scalar, "int32")
+    return T.reinterpret(bits, dtype) if dtype == "float32" else T.cast(bits, dtype)
 
 
 def _call(name: str, *arguments: Expr) -> None:

@@ -27,7 +27,9 @@ def gate_backward(spec: GateBackwardSpec, aligned: bool, args: Any) -> None:
 class ScoreGradients:
     """Writes the gradients of `x` and `k`, and sums the weight's: in registers if a row fits, else in `partial`."""
 
-    def __init__(self, stream: Stream, weight: Buffer, residual: bool, want_keys: Expr, want_weight: Expr) -> None:
+    def __init__(
+        self, stream: Stream, weight: Buffer, residual: bool, want_keys: Expr, want_weight: Expr, in_shared: bool
+    ) -> None:
         self._stream, self._args, self._residual = stream, stream.args, residual
         self._want_keys, self._want_weight = want_keys, want_weight
         self._weight = stream.weight_row(weight)
@@ -38,7 +40,7 @@ class ScoreGradients:
         if stream.fits:
             (self._w,) = stream.load_rows(0, self._weight)
             self._grad_w = [zeros(stream.lanes) for _ in range(stream.shape.vectors)]
-            self._shared = self._share_weight() if stream.shape.weight_in_shared else None
+            self._shared = self._share_weight() if in_shared else None
         else:
             self._clear_partial()
 
@@ -127,7 +129,8 @@ class _Backward:
     def __init__(self, spec: GateBackwardSpec, stream: Stream, args: Any) -> None:
         self.stream, self.args = stream, args
         self.block_sums = BlockSums(stream.shape.threads, 1)
-        self.gradients = ScoreGradients(stream, args.weight, spec.residual, args.want_keys, args.want_weight)
+        wanted = args.want_keys, args.want_weight
+        self.gradients = ScoreGradients(stream, args.weight, spec.residual, *wanted, stream.shape.weight_in_shared)
 
     @macro
     def visit(self, token: Token) -> None:

@@ -41,6 +41,8 @@ class Stream(Vectors):
         super().__init__(self.shape.lanes, aligned)
         self.args, self.count, self.width = args, spec.hc_mult, spec.hidden_size
         self.fits = self.shape.chunks == 1
+        self._share = -(-self.width // (self.lanes * self.count))  # in vectors: see `own_slice`
+        self.slice_turns = -(-self._share // self.shape.threads)
         self.thread = T.get_thread_binding()
         self.worker, self.h = divide(block, self.count)
         if aligned:  # an unaligned vector takes twice the registers on its way
@@ -109,16 +111,17 @@ class Stream(Vectors):
             else:
                 self.store_row(row, chunk, *self.load_rows(chunk, source))
 
+    def own_slice(self, turn: Expr) -> tuple[Expr, Expr]:
+        """A column and a count, in this block's share of a row that all streams have in common."""
+        column = hold((self.h * self._share + turn * self.shape.threads + self.thread) * self.lanes)
+        return column, hold(T.min((self.h + 1) * (self._share * self.lanes), self.width) - column)
+
     @macro
     def for_own_slice(self, visit: Callable[[Expr, Expr], None]) -> None:
-        """Call `visit(column, count)` over this block's share of a row that all streams have in common."""
-        share = -(-self.width // (self.lanes * self.count))  # in vectors
-        end = hold(T.min((self.h + 1) * (share * self.lanes), self.width))
-        for turn in T.serial(-(-share // self.shape.threads)):
-            vector = turn * self.shape.threads + self.thread
-            column = hold((self.h * share + vector) * self.lanes)
+        for turn in T.serial(self.slice_turns):
+            column, count = self.own_slice(turn)
             if not self.aligned:
-                if vector // WARP * WARP < share:
-                    visit(column, end - column)
-            elif column < end:
+                if (turn * self.shape.threads + self.thread) // WARP * WARP < self._share:
+                    visit(column, count)
+            elif count > 0:
                 visit(column, self.lanes)

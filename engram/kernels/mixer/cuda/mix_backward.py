@@ -16,12 +16,13 @@ from engram.kernels.backends.cuda.language import (
     Cursor,
     divide,
     each,
+    fast_reciprocal,
     fast_sigmoid,
     fma,
+    fold,
     hold,
     limit_registers,
     macro,
-    sum_halves,
     zeros,
 )
 from engram.kernels.backends.cuda.limits import WARP
@@ -32,6 +33,7 @@ from engram.kernels.mixer.cuda.window import Columns, Window
 
 LANES = blocks.BACKWARD_LANES
 _LONGEST_STRETCH = 1 << 30  # steps are counted in 32 bits
+_LEAST_NORMAL = 2.0**-126  # a gate whose `c` is smaller has no slope left either
 
 
 @macro
@@ -102,6 +104,7 @@ class _Run:
         spec, args = self.spec, self.args = columns.spec, columns.args
         total, reach, stride = args.past + args.length, spec.kernel_size - 1, -spec.dilation
         self.columns, self.grad_taps = columns, grad_taps
+        self.has_inner = isinstance(args.packed, int)  # only the usual variant has the registers for two loops
         self.steps = self._count_steps(total - 1 - position, own + reach)
         self.first_own, start = hold(self.steps - own), hold(position + (self.steps - 1) * spec.dilation)
         self.steps_with_go = self._count_steps(start - args.past, self.steps)
@@ -112,43 +115,63 @@ class _Run:
 
         self.first_token, inner = hold(sequence * total + start), start - args.past
         row = sequence * args.grad_out_outer + inner * args.grad_out_inner + columns.h * args.grad_out_stream
-        self.gos = Cursor(row + columns.first, stride * args.grad_out_inner)
+        self.gos = Cursor(row + columns.first, stride * args.grad_out_inner, args.blocks)
         self.gates = Cursor((sequence * args.length + inner) * spec.hc_mult + columns.h, stride * spec.hc_mult)
-        plane = T.Select(T.get_thread_binding() % WARP == 0, T.int64(0), args.batch * total)
-        cell = (plane + self.first_token) * spec.hc_mult + columns.h
-        self.sums = Cursor(cell * spec.tiles + T.truncdiv(columns.first, TILE), stride * spec.hc_mult * spec.tiles)
+        # Of a group's sums, a lane writes at most one: the first kind in the lower half of the warp.
+        self.unrolled, self.lane = blocks.unrolled_steps(spec), T.get_thread_binding() % WARP
+        self.padded = 1 << (self.unrolled - 1).bit_length()
+        self.summed_step = hold(self.lane % (WARP // 2) // (WARP // 2 // self.padded))
+        plane = T.Select(self.lane < WARP // 2, T.int64(0), args.batch * total)
+        cell = (plane + self.first_token + self.summed_step * stride) * spec.hc_mult + columns.h
+        self.sums = Cursor(
+            cell * spec.tiles + T.truncdiv(columns.first, TILE), self.unrolled * stride * spec.hc_mult * spec.tiles
+        )
 
     def _count_steps(self, distance: Expr, most: Expr) -> Expr:
         """Those that stay within `distance` tokens of their start."""
         return hold(T.cast(T.min(T.truncdiv(distance + self.spec.dilation, self.spec.dilation), most), "int32"))
 
-    def is_own(self, step: Expr) -> Expr:
-        return hold(T.And(step >= self.first_own, step < self.steps))
+    def is_own(self, step: Expr, is_inner: bool) -> Expr:
+        return T.bool(True) if is_inner else hold(T.And(step >= self.first_own, step < self.steps))
 
     @macro
     def walk(self, exchange: _Exchange, turn: Expr) -> None:
         done = T.alloc_var("int32", init=0)
+        inner_steps = hold(T.min(self.steps_with_go, self.steps_with_v - (self.spec.kernel_size - 1)))
         while done < self.steps:
-            self.advance([done + step for step in each(blocks.unrolled_steps(self.spec))], exchange)
-            exchange.deal(functools.partial(self.write_part, turn, done))
-            done += blocks.unrolled_steps(self.spec)
+            # Away from the run's ends, every token exists and is its own. That saves a sixth of the instructions.
+            if self.has_inner and done >= self.first_own:
+                while done + self.unrolled <= inner_steps:
+                    self.advance(done, exchange, is_inner=True)
+                    exchange.deal(functools.partial(self.write_part, turn, done, True))
+                    done += self.unrolled
+            if done < self.steps:
+                self.advance(done, exchange, is_inner=False)
+                exchange.deal(functools.partial(self.write_part, turn, done, False))
+                done += self.unrolled
 
-    def advance(self, group: list[Expr], exchange: _Exchange) -> None:
+    def advance(self, done: Expr, exchange: _Exchange, is_inner: bool) -> None:
         args, columns, window, reach = self.args, self.columns, self.window, self.spec.kernel_size - 1
-        arrivals = [window.approach(step + reach < self.steps_with_v) for step in group]
-        has_go = [hold(step < self.steps_with_go) for step in group]
+        group, yes = [done + step for step in range(self.unrolled)], T.bool(True)
+        arrivals = [window.approach(yes if is_inner else step + reach < self.steps_with_v) for step in group]
+        has_go = [yes if is_inner else hold(step < self.steps_with_go) for step in group]
         gates = [hold(T.if_then_else(there, args.gate[self.gates.take()], 0.0)) for there in has_go]
         gos = [columns.place(args.grad_out, self.gos.take(), there) for there in has_go]
         loaded = columns.load(*(arrival.value for arrival in arrivals), *gos)
-        zero = hold(zero_after(args.blocks, loaded, [*gates, *(arrival.c for arrival in arrivals)]))
+        # Beside an inner loop, the few other steps may wait twice. That spares registers.
+        scalars = [] if self.has_inner and not is_inner else [*gates, *(arrival.c for arrival in arrivals)]
+        zero = hold(zero_after(args.blocks, loaded, scalars))
+        sums, cs = [], []
         for step, arrival in enumerate(arrivals):
             window.enter(step + reach, arrival, columns.cast(loaded[step]))
-            go, own = columns.cast(loaded[len(group) + step]), self.is_own(group[step])
+            go, own = columns.cast(loaded[len(group) + step]), self.is_own(group[step], is_inner)
             self.leave_segment(window.segment(step))
             self.add_grad_y(step, go, has_go[step], own, 0.0 if step else zero)
-            part, sums = self.gradients(step, go, gates[step])
+            part, both = self.gradients(step, go, gates[step])
             exchange.give(step, part)
-            self.write_sums(own, sums, window.c(step), exchange.lane)
+            sums.append(both)
+            cs.append(hold(window.c(step)))
+        self.write_sums(done, is_inner, sums, cs)
 
     @macro
     def leave_segment(self, segment: Expr) -> None:
@@ -165,7 +188,7 @@ class _Run:
         y = self.window.convolve(terms, zero)
         for i in T.unroll(LANES):
             s = hold(fast_sigmoid(y[i]))
-            grad_y[i] = T.Select(has_go, go[i] * fma(y[i] * s, 1 - s, s), 0.0)
+            grad_y[i] = T.Select(has_go, go[i] * fma(s, fma(-y[i], s, y[i]), s), 0.0)
         for (counts, n), grad_tap in zip(terms, self.grad_taps, strict=True):
             if counts and own and has_go:
                 for i in T.unroll(LANES):
@@ -186,16 +209,22 @@ class _Run:
         return part, sums
 
     @macro
-    def write_sums(self, own: Expr, sums: Buffer, c: Expr, lane: Expr) -> None:
+    def write_sums(self, done: Expr, is_inner: bool, sums: list[Buffer], cs: list[Expr]) -> None:
         """Dividing by `c` spares the window a copy of `v`."""
-        total, offset = hold(sum_halves(sums[0], sums[1], lane) / c), self.sums.take()
-        if own and lane % (WARP // 2) == 0:
-            self.args.sums[offset] = T.Select(c != 0, total, 0.0)
+        step, padding = self.summed_step, [T.float32(0)] * (self.padded - self.unrolled)
+        terms = [term for kind in (0, 1) for term in [both[kind] for both in sums] + padding]
+        total = functools.reduce(lambda terms, distance: fold(terms, self.lane, distance), (16, 8, 4, 2, 1), terms)[0]
+        c, offset = T.alloc_var("float32", init=cs[0]), self.sums.take()
+        for other in each(self.unrolled)[1:]:
+            c = T.Select(step == other, cs[other], c)
+        own = self.is_own(done + step, is_inner)
+        if self.lane % (WARP // 2 // self.padded) == 0 and step < self.unrolled and own:
+            self.args.sums[offset] = T.Select(c < _LEAST_NORMAL, 0.0, total * fast_reciprocal(c))
 
     @macro
-    def write_part(self, turn: Expr, done: Expr, within: Expr, total: Buffer) -> None:
+    def write_part(self, turn: Expr, done: Expr, is_inner: bool, within: Expr, total: Buffer) -> None:
         step = done + within
-        spec, columns, tensor, own = self.spec, self.columns, self.args.grad_value_part, self.is_own(step)
+        spec, columns, tensor, own = self.spec, self.columns, self.args.grad_value_part, self.is_own(step, is_inner)
         offset = hold((self.first_token - T.cast(step, "int64") * spec.dilation) * spec.hidden_size + columns.first)
         if spec.hc_mult > blocks.backward_warps(spec):
             (so_far,) = columns.load(columns.place(tensor, offset, T.And(own, turn > 0)))

@@ -45,8 +45,12 @@ class Window:
         self._n = [zeros(columns.lanes) for _ in range(self._size)]
         self._c, self._segment = zeros(self._size), zeros(self._size, "int32")
         row = args.value_offset + sequence * args.value_outer + position * args.value_inner
-        self._values = Cursor(row + columns.first, stride * args.value_inner)
-        self._tokens = Cursor(sequence * (args.past + args.length) + position, stride)
+        self._values = Cursor(row + columns.first, stride * args.value_inner, args.blocks)
+        token = hold(sequence * (args.past + args.length) + position)
+        self._tokens, self._cells = (
+            Cursor(token, stride),
+            Cursor(token * spec.hc_mult + columns.h, stride * spec.hc_mult),
+        )
 
     def fill(self, first_step: int, exist: list[Expr]) -> None:
         arrivals = list(map(self.approach, exist))
@@ -56,7 +60,7 @@ class Window:
     def approach(self, exists: Expr) -> Arrival:
         """The walk's next token."""
         columns, args, token, exists = self._columns, self._columns.args, self._tokens.take(), hold(exists)
-        c = hold(T.if_then_else(exists, args.scale[token * columns.spec.hc_mult + columns.h], 0.0))
+        c = hold(T.if_then_else(exists, args.scale[self._cells.take()], 0.0))
         segment = hold(T.if_then_else(T.And(args.packed != 0, exists), args.segment[token], 0))
         return Arrival(columns.place(args.value, self._values.take(), exists), c, segment)
 

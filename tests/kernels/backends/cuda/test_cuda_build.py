@@ -91,7 +91,7 @@ def test_aligned_rows_move_only_in_vectors_with_at_most_one_barrier(spec):
     sizes = "8|16" if isinstance(spec, MixBackwardSpec) else "16"  # four columns a thread, to save registers
     assert accesses
     assert all(re.match(rf"\s*(load|store)_chunk<({sizes})>", line) for line in accesses)
-    assert body.count("__syncthreads") <= 1
+    assert body.count("__syncthreads") <= 1 + isinstance(spec, MixBackwardSpec)  # its loop has two forms
 
 
 def test_a_build_is_cached_and_then_needs_no_compiler(compiler):
