@@ -25,13 +25,12 @@ template <class T> INLINE Lanes<T> read(const T* from, int64_t count) {
   return a;
 }
 
-// A streaming store spares memory the read of a line that is about to be overwritten.
+// A streaming store spares memory the read of a line that is about to be overwritten. Not with AVX2: on a Zen 3 it
+// gains nothing on fresh pages, and at some addresses it doubles the time of a sweep with two outputs.
 template <class Part> INLINE void write_part(void* to, Part part, [[maybe_unused]] bool streaming) {
 #if defined(HAS_AVX512)
   if constexpr (sizeof part == 64)
     if (streaming && uintptr_t(to) % 64 == 0) return _mm512_stream_si512((__m512i*)to, __m512i(part));
-#endif
-#if defined(HAS_AVX512) || defined(ENGRAM_AVX2)
   if constexpr (sizeof part == 32)
     if (streaming && uintptr_t(to) % 32 == 0) return _mm256_stream_si256((__m256i*)to, __m256i(part));
 #endif
@@ -54,7 +53,7 @@ template <class T> INLINE void write(T* to, Lanes<T> a, int64_t count, bool stre
 
 // Streaming stores are weakly ordered: a worker ends with this.
 INLINE void finish_stores() {
-#if defined(HAS_AVX512) || defined(ENGRAM_AVX2)
+#if defined(HAS_AVX512)
   _mm_sfence();
 #endif
 }

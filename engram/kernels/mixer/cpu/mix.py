@@ -26,29 +26,31 @@ from engram.kernels.shared.cpu import pass_through
 
 # This many tokens go through one stream before the next, so that its taps and their values stay in the cache.
 _RUN = 16
+# Columns that go through three short sweeps. In a single one, the processor would wait on a long chain of steps.
+_PIECE = 256
 
 
 def mix(spec: MixSpec, a: Any) -> None:
     H, K, real = spec.hc_mult, spec.kernel_size, spec.real
     scalar = scalar_type(real)
 
-    def normalised(d: Expr, n: Expr, vs: Rows, source: Any, c: Any) -> list[Expr]:
-        return [c[j] * vs[source[j]].load(d, n) for j in range(K)]
+    @T.macro
+    def write_y(d: Expr, n: Expr, ys: Rows, vs: Rows, taps: Rows, source: Any, c: Any, upcoming: Any) -> None:
+        prefetch_each(d, upcoming)
+        ys.store(d, n, convolve(d, n, taps, [c[j] * vs[source[j]].load(d, n) for j in range(K)]))
 
     @T.macro
-    def write_output(d: Expr, n: Expr, outs: Rows, inputs: Any, g: Expr, source: Any, c: Any, upcoming: Any) -> None:
-        xs, vs, taps = inputs
-        prefetch_each(d, upcoming)
-        y = convolve(d, n, taps, normalised(d, n, vs, source, c))
-        v = vs[source[K - 1]].load(d, n)
-        if spec.residual:
-            outs.store(d, n, fma(g, v, xs.load(d, n)) + y / one_plus_decay(y))
-        else:
-            outs.store(d, n, fma(g, v, y / one_plus_decay(y)))
+    def write_denominator(d: Expr, n: Expr, ys: Rows) -> None:
+        ys[1].store(d, n, one_plus_decay(ys.load(d, n)))
+
+    @T.macro
+    def write_output(d: Expr, n: Expr, outs: Rows, xs: Rows, vs: Rows, g: Expr, ys: Rows) -> None:
+        silu = ys.load(d, n) / ys[1].load(d, n)
+        outs.store(d, n, fma(g, vs.load(d, n), xs.load(d, n)) + silu if spec.residual else fma(g, vs.load(d, n), silu))
 
     @T.macro
     def main() -> None:
-        g = T.alloc_var(scalar)
+        g, kept = T.alloc_var(scalar), T.alloc_local((2 * _PIECE,), scalar)
         c = T.alloc_local((K,), scalar)
         source = T.alloc_local((K,), "int64")  # the position that each tap reads
         counted = T.alloc_var("int64")  # the position of a term that counts, or -1
@@ -79,8 +81,13 @@ def mix(spec: MixSpec, a: Any) -> None:
                         g = T.if_then_else(c[K - 1] != 0, a.gate[t * H + h], T.cast(0, scalar))
                         ahead = once(T.min(1, a.length - 1 - s))
                         upcoming = (vs[a.past + s + ahead], xs[ahead])[: 1 + spec.residual]
-                        inputs = xs, vs, Rows(real, real, a.taps, h * a.D, H * a.D)
-                        sweep((0, a.D), write_output, outs, inputs, g, source, c, upcoming)
+                        taps = Rows(real, real, a.taps, h * a.D, H * a.D)
+                        for piece in T.serial(T.ceildiv(a.D, _PIECE)):
+                            span = piece * _PIECE, T.min(piece * _PIECE + _PIECE, a.D)
+                            ys = Rows(real, real, kept, -piece * _PIECE, _PIECE)
+                            sweep(span, write_y, ys, vs, taps, source, c, upcoming)
+                            sweep(span, write_denominator, ys)
+                            sweep(span, write_output, outs, xs, vs[source[K - 1]], g, ys)
                     else:
                         pass_through(outs, xs if spec.residual else None, 1, a.D)
 
