@@ -1,4 +1,4 @@
-"""The gate and the convolution in one, beside the time of their least traffic."""
+"""The gate and the convolution in one, beside the gate alone and the time of their least traffic."""
 
 from typing import Any
 
@@ -8,15 +8,16 @@ from torch import Tensor
 from benchmarks import peers, replay
 from benchmarks.harness import Case, Goal, Options, Table
 from benchmarks.workload import TINY, Shape, Workload
+from engram import EngramGate
 from engram.functional.gate import count_workers
-from engram.functional.mixer import function
+from engram.functional.mixer import mixer
 
 OURS, MCORE_BRIDGE = "engram", "mcore-bridge"
 KERNEL_SIZE, DILATION, EPS = 4, 3, 1e-6
 
 
 def shape_for(options: Options) -> Shape:
-    return TINY if options.quick else Shape(2048 if options.device.type == "cpu" else 8192, 4, 2560)
+    return TINY if options.quick else Shape(2400, 4, 2048) if options.device.type == "cpu" else Shape(8192, 4, 2560)
 
 
 def steps(workload: Workload) -> dict[str, Case]:
@@ -28,8 +29,8 @@ def steps(workload: Workload) -> dict[str, Case]:
     leaves = [each.detach().requires_grad_() for each in leaves]
 
     def ours() -> Tensor:
-        options = function.Options(EPS, 1e-6, EPS, DILATION, True, True, count_workers(*leaves[:2], leaves[3]))
-        return function.mixer(function.Inputs(*leaves, None, None, None, None), options)[0]
+        options = EPS, 1e-6, EPS, DILATION, True, True, count_workers(*leaves[:2], leaves[3])
+        return mixer((*leaves, None, None, None, None), options)[0]
 
     def step(forward: Case) -> Case:
         return lambda: torch.autograd.grad(out := forward(), leaves, workload.grad_out.view_as(out))
@@ -44,8 +45,11 @@ def run(options: Options) -> list[Table]:
     shape = shape_for(options)
     workload = Workload(shape, options.device)
     cases = replay.that_run(steps(workload), OURS)
+    cases["gate alone"] = workload.step(EngramGate(shape.width, shape.hc_mult, device=options.device))
     times = replay.compare(cases | {"add": workload.add()}, options)
     least = (shape.bytes_moved(False) + shape.bytes_moved(True)) / (3 * workload.x.nbytes) * times["add"].median
     row: dict[str, Any] = {"shape": str(shape), **{f"{name} ms": times[name].median * 1e3 for name in cases}}
     row |= {"least traffic ms": least * 1e3, "time / least": times[OURS].median / least}
-    return [Table("The gate and the convolution, forward plus backward", [row], [Goal("time / least", most=2)])]
+    row["time / gate"] = times[OURS].median / times["gate alone"].median
+    goals = [Goal("time / least", most=2), Goal("time / gate", most=1.45)]
+    return [Table("The gate and the convolution, forward plus backward", [row], goals)]

@@ -25,7 +25,7 @@ def is_installed(distribution: str) -> bool:
 
 
 def sglang_gate(x: Tensor, kv: Tensor, hidden: Tensor, embed: Tensor) -> Tensor:
-    """As of SGLang 0.5.23. It has no backward."""
+    """As of SGLang 0.5.23 and 1.0.1. It has no backward."""
     module = _import_alone("sglang", "sglang/kernels/ops/embeddings/engram_gate.py")
     return module.fused_engram_gate(x, kv.flatten(1), hidden, embed, 1e-20, 1e-6)
 
@@ -35,4 +35,5 @@ def mcore_bridge_mixer(x: Tensor, keys: Tensor, value: Tensor, *weights: Tensor,
     module = _import_alone("mcore-bridge", "mcore_bridge/model/modules/kernels/ple_kernels.py")
     hidden, embed, norm, conv = weights
     norms = embed.flatten(), hidden.flatten(), norm.flatten()
-    return module.ple_gate_conv_triton(x[0], keys[0], value[0], *norms, conv, len(hidden), eps, dilation, x.shape[1])
+    rows = (each.squeeze(0) for each in (x, keys, value))  # the backward of `[0]` would copy each gradient
+    return module.ple_gate_conv_triton(*rows, *norms, conv, len(hidden), eps, dilation, x.shape[1])

@@ -56,7 +56,8 @@ class PlainGate(nn.Module):
 class TileKernelsGate(PlainGate):
     def forward(self, hidden_states: Tensor, kv: Tensor) -> Tensor:
         gate = importlib.import_module("tile_kernels.modeling.engram").engram_gate
-        return gate(hidden_states, kv, self.weight_hidden, self.weight_embed, 1e-6, 1e-20, None)
+        # Its backward gives `kv` a flat gradient, whatever shape came in.
+        return gate(hidden_states, kv.flatten(-2), self.weight_hidden, self.weight_embed, 1e-6, 1e-20, None)
 
     @staticmethod
     def supports(shape: Shape, device: torch.device) -> bool:
