@@ -13,8 +13,9 @@ from engram.kernels.backends.interface import KernelUnavailableError
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m engram", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    checking = commands.add_parser("check", help="report the set-up, and compare the kernels with the reference")
+    checking = commands.add_parser("check", help="report the set-up, and try every kernel and whole steps")
     checking.add_argument("--device", help="default: the accelerator if there is one, else the CPU")
+    checking.add_argument("--speed", action="store_true", help="also time each kernel against memory bandwidth")
     add_options(checking, hidden_size=1000)
     building = commands.add_parser("build", help="fill the kernel cache, as far as this machine's tools allow")
     building.add_argument("--target", required=True, choices=devices.TARGETS)
@@ -24,7 +25,7 @@ def main(arguments: list[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     try:
         if args.command == "check":
-            return 0 if check.run(read_sizes(args), args.device) else 1
+            return 0 if check.run(read_sizes(args), args.device, args.speed) else 1
         if args.command == "build":
             build.run(read_sizes(args), args.target, args.source_dir)
         else:

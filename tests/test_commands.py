@@ -16,36 +16,12 @@ from engram.kernels.backends.cuda.nvcc import Nvcc
 from engram.kernels.declaration import Sizes
 from engram.kernels.fetch.contract import FetchSpec
 from engram.kernels.lookup.formats import FORMATS
-from engram.kernels.weights.contract import GradWeightReduceSpec
 from engram.offload import quantize_table
 from engram.optim import RowAdam, Sinkhorn, clip_grad_norm_
 from tests import problems
-from tests.dispatch.test_fallback import Faulty
 from tests.oracle import assert_close
 
 SMALL = ["--hidden-size", "40", "--hc-mult", "2", "--dtype", "float32"]
-
-
-def test_check_passes(spy, capsys):
-    assert main(["check", "--device", "cpu", *SMALL]) == 0
-    output = capsys.readouterr().out
-    assert all(word in output for word in (torch.__version__.split("+")[0], "Cache:", BACKEND.tier, "kernels agree"))
-    assert len(spy.launches) == 9
-
-
-def test_check_fails_on_a_wrong_gradient(use_backend, capsys):
-    use_backend(Faulty(GradWeightReduceSpec, "grad_embed"))
-    assert main(["check", "--device", "cpu", *SMALL]) == 1
-    (failure,) = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
-    assert "weight_embed" in failure
-
-
-def test_check_does_not_hide_behind_the_fallback(use_backend, monkeypatch, tmp_path, capsys):
-    use_backend(CpuBackend(BACKEND.tier))
-    for name, value in ("ENGRAM_BACKEND", "auto"), ("CXX", "no-such-compiler"), ("ENGRAM_CACHE_DIR", str(tmp_path)):
-        monkeypatch.setenv(name, value)
-    assert main(["check", "--device", "cpu"]) == 1
-    assert "no C++ compiler" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -20,12 +20,15 @@ def run(sizes: Sizes, target: str, source_dir: Path | None) -> None:
     if source_dir is not None:
         source_dir.mkdir(parents=True, exist_ok=True)
     wanted = specs(sizes)
-    # TileLang builds one kernel at a time in a process. Each takes about 1 GB, hence the limit.
-    processes = min(len(wanted), os.cpu_count() or 1, 8)
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(min(len(wanted), count_processes()), multiprocessing.get_context("spawn")) as pool:
         for line in pool.map(functools.partial(_build, target, source_dir), wanted):
             print(line, flush=True)
     print(f"Cache: {cache.directory()}")
+
+
+def count_processes() -> int:
+    """TileLang builds one kernel at a time in a process. Each takes about 1 GB, hence the limit."""
+    return min(os.cpu_count() or 1, 8)
 
 
 def _build(target: str, source_dir: Path | None, spec: Spec) -> str:

@@ -1,121 +1,146 @@
-"""`python -m engram check`: reports the set-up, and compares a training step with the reference in fp64."""
+"""`python -m engram check`: runs every trial in other processes, and prints one table."""
 
 import contextlib
+import datetime
 import importlib.metadata
+import multiprocessing
 import os
 import platform
+import queue
+import sys
 from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from tqdm import tqdm
 
 from engram import __version__
+from engram.commands import build, speed, trials
 from engram.commands.configuration import check_device
 from engram.dispatch import settings
-from engram.functional import engram_gate
-from engram.functional.mixer import Inputs, Options, mixer
 from engram.kernels.backends import cache, devices
-from engram.kernels.contract import compute_dtype
+from engram.kernels.backends.interface import KernelUnavailableError
 from engram.kernels.declaration import Sizes
+from engram.kernels.registry import DECLARATIONS, declaration_of
 
-_TOLERANCE = {torch.bfloat16: 2.5e-3, torch.float16: 4e-4, torch.float32: 1e-5, torch.float64: 1e-12}
-_ELEMENTS = 1 << 18  # enough for rounding errors to average out, and for several threads
+Job = tuple[str, Callable[[], Any]]  # with the name of its row in the table
+Outcome = tuple[str, Any]  # that name, and what the job returned or else the message of its failure
 
 
-def run(sizes: Sizes, device_name: str | None) -> bool:
-    device, mode = _device(device_name), settings.backend()
+def run(sizes: Sizes, device_name: str | None, with_speed: bool) -> bool:
+    device = _device(device_name)
     check_device(sizes, device.type)
-    print(f"engram-gate {__version__}, Python {platform.python_version()}, {', '.join(_versions())}")
-    print(f"Cache: {cache.directory()}{'' if cache.is_writable(cache.directory()) else ' (read-only)'}")
-    print(f"Backend: ENGRAM_BACKEND={mode}")
-    name = platform.machine() if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
-    tier = getattr(devices.backend_for(device.type), "tier", None)
-    print(f"Device: {device} ({name}{f', {tier}' if tier else ''}), {settings.num_cores(device)} workers")
-
-    # A fallback would pass, and hide that the kernels can't run.
-    mode = "tilelang" if mode == "auto" else mode
-    passed = _check_gate(sizes, device, mode)
-    if sizes.kernel_size:
-        passed &= _check_mixer(sizes, device, mode)
-    subject = "The TileLang kernels" if mode == "tilelang" else "No kernel was run. The fallback's results"
-    print(f"{subject} {'agree' if passed else 'DO NOT AGREE'} with the reference in fp64.")
+    kernels = [(declaration_of(spec).name, partial(trials.kernel, spec, device)) for spec in build.specs(sizes)]
+    jobs: list[Job] = [*kernels, *trials.whole_steps(sizes, device)]
+    # The ranks of `torchrun` share the jobs and the cores.
+    in_torchrun = dist.is_available() and dist.is_torchelastic_launched()
+    rank, ranks = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if in_torchrun else (0, 1)
+    processes = max(build.count_processes() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+    outcomes = _run_all(jobs[rank::ranks], processes, device, rank == 0)
+    if in_torchrun:
+        outcomes = _with_other_ranks(outcomes, sizes, device)
+    if with_speed and rank == 0:
+        outcomes += _run_all([("speed", partial(speed.measure, sizes, device))], 1, device, True)
+    passed = not any(isinstance(result, str) for _, result in outcomes)
+    if rank == 0:
+        names = dict.fromkeys(name for name, _ in (*jobs, *outcomes))
+        print(*_describe(sizes, device), "", *_table(list(names), outcomes, device), "", sep="\n")
+        print("All results agree with the reference in fp64." if passed else "SOME CHECKS FAILED.")
     return passed
 
 
 def _device(name: str | None) -> torch.device:
     try:
-        chosen = name or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        chosen = torch.device(name or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        if chosen.type != "cpu" and chosen.index is None:
+            chosen = torch.device(chosen.type, int(os.environ.get("LOCAL_RANK", 0)))
         device = torch.empty(0, device=chosen).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"--device must be a device of this machine, but got {name!r}: {error}") from error
     return device if name or device.type in devices.TARGETS.values() else torch.device("cpu")
 
 
-def _versions() -> list[str]:
-    versions = []
+def _new_process() -> Executor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _run_all(jobs: list[Job], processes: int, device: torch.device, shows_progress: bool) -> list[Outcome]:
+    idle: queue.SimpleQueue[Executor] = queue.SimpleQueue()
+
+    def run_one(job: Job) -> Outcome:
+        process = _new_process() if idle.empty() else idle.get()
+        try:
+            result = process.submit(_attempt, job[1], device).result()
+        except Exception as error:  # a crash or a device's fault, which would fail all later jobs of that process
+            process.shutdown()
+            result, process = f"{type(error).__name__}: {error}", _new_process()
+        idle.put(process)
+        if isinstance(result, str):
+            tqdm.write(f"FAILED: {job[0]}: {result}", sys.stderr)
+        return job[0], result
+
+    with ThreadPoolExecutor(processes) as threads:
+        hidden = None if shows_progress else True
+        outcomes = list(tqdm(threads.map(run_one, jobs), "Building and checking", len(jobs), False, disable=hidden))
+    while not idle.empty():
+        idle.get().shutdown()
+    return outcomes
+
+
+def _attempt(job: Callable[[], Any], device: torch.device) -> Any:
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)
+    # A fallback would pass, and hide that the kernels can't run.
+    with trials.on_backend("reference" if settings.backend() == "reference" else "tilelang"):
+        try:
+            return job()
+        except (KernelUnavailableError, trials.MismatchError) as error:
+            return str(error)
+
+
+def _with_other_ranks(outcomes: list[Outcome], sizes: Sizes, device: torch.device) -> list[Outcome]:
+    """The outcomes travel by gloo, so they arrive even if the device's own collectives fail."""
+    dist.init_process_group("gloo")
+    try:
+        group = dist.new_group(backend=dist.get_default_backend_for_device(device), timeout=datetime.timedelta(0, 120))
+        result = _attempt(partial(trials.sharded, sizes, device, group), device)
+    except Exception as error:
+        result = f"{type(error).__name__}: {error}"
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, [*outcomes, (f"a table sharded over {len(gathered)} ranks", result)])
+    dist.destroy_process_group()
+    return [outcome for each in gathered for outcome in each]
+
+
+def _describe(sizes: Sizes, device: torch.device) -> list[str]:
+    versions = [f"engram-gate {__version__}", f"Python {platform.python_version()}"]
     for package in ("torch", "tilelang", "torch_npu"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
-    return versions
+    name = platform.machine() if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
+    tier = getattr(devices.backend_for("cpu"), "tier", None) if device.type == "cpu" else None
+    return [
+        f"- {', '.join(versions)}",
+        f"- Device: {device} ({name}{f', {tier}' if tier else ''}), ENGRAM_BACKEND={settings.backend()}",
+        f"- Cache: {cache.directory()}{'' if cache.is_writable(cache.directory()) else ' (read-only)'}",
+        f"- Sizes: {', '.join(f'{field} {value}' for field, value in sizes._asdict().items())}",
+    ]
 
 
-def _streams(sizes: Sizes) -> Tensor:
-    rows = sizes.hc_mult, sizes.hidden_size
-    return torch.randn(2, min(max(_ELEMENTS // (rows[0] * rows[1]), 16), 1024), *rows)
-
-
-def _gate_inputs(sizes: Sizes) -> dict[str, Tensor]:
-    width, real = sizes.hidden_size, compute_dtype(sizes.dtype, sizes.kv_dtype)
-    torch.manual_seed(0)
-    x = _streams(sizes)
-    # The slope is unbounded near z = 0, so the keys lean towards the streams, or away from them.
-    keys = x * torch.randn(*x.shape[:3], 1).sign() * min(1, 5 * width**-0.5) + torch.randn_like(x) * (width > 25) / 2
-    hidden, embed = 1 + torch.rand(2, *x.shape[2:], dtype=real) / 2
-    value = torch.randn_like(x[:, :, 0], dtype=sizes.kv_dtype)
-    rows = {"x": x.to(sizes.dtype), "keys": keys.flatten(2).to(sizes.kv_dtype), "value": value}
-    return rows | {"weight_hidden": hidden, "weight_embed": embed}
-
-
-def _mask(x: Tensor) -> Tensor:
-    return torch.arange(x.shape[1], device=x.device).expand(2, -1) % 7 != 3
-
-
-def _check_gate(sizes: Sizes, device: torch.device, mode: str) -> bool:
-    def gate(x: Tensor, keys: Tensor, value: Tensor, hidden: Tensor, embed: Tensor) -> Tensor:
-        return engram_gate(x, (keys, value), hidden, embed, token_mask=_mask(x), eps=1.0)
-
-    return _compare("gate", gate, _gate_inputs(sizes), device, mode)
-
-
-def _check_mixer(sizes: Sizes, device: torch.device, mode: str) -> bool:
-    inputs = _gate_inputs(sizes)
-    inputs["norm_weight"] = norm = torch.randn_like(inputs["weight_hidden"])
-    inputs["conv_weight"] = torch.randn(norm.numel(), 1, sizes.kernel_size, dtype=norm.dtype)
-    options = Options(1.0, 1e-6, 1.0, sizes.dilation, True, False, settings.num_cores(device))
-
-    def mix(x: Tensor, *others: Tensor) -> Tensor:
-        return mixer(Inputs._make((x, *others, None, None, _mask(x), None)), options)[0]
-
-    return _compare("mixer", mix, inputs, device, mode)
-
-
-def _compare(
-    op: str, function: Callable[..., Tensor], inputs: dict[str, Tensor], device: torch.device, mode: str
-) -> bool:
-    grad_out = torch.randn_like(inputs["x"])
-    # `torch.func` takes the reference formula, and leaves its gradients to autograd.
-    out, pull_back, *_ = torch.func.vjp(function, *(tensor.double() for tensor in inputs.values()))
-    expected = out, *pull_back(grad_out.double())
-    before, os.environ["ENGRAM_BACKEND"] = settings.backend(), mode
-    try:
-        leaves = [tensor.to(device).detach().requires_grad_() for tensor in inputs.values()]
-        out = function(*leaves)
-        actual = out, *torch.autograd.grad(out, leaves, grad_out.to(device))
-    finally:
-        os.environ["ENGRAM_BACKEND"] = before
-    passed = True
-    for name, got, want in zip(("output", *(f"grad {name}" for name in inputs)), actual, expected, strict=True):
-        error, bound = float((got.detach().cpu().double() - want).norm() / want.norm()), _TOLERANCE[got.dtype]
-        print(f"  {op} {name:20} relative error {error:.1e}  {'ok' if error <= bound else f'FAILED: above {bound}'}")
-        passed &= error <= bound
-    return passed
+def _table(names: list[str], outcomes: list[Outcome], device: torch.device) -> list[str]:
+    backend = None if settings.backend() == "reference" else devices.traits(device).backend
+    in_pytorch = {each.name for each in DECLARATIONS.values() if backend not in each.programs}
+    speeds = next((result for _, result in outcomes if isinstance(result, dict)), {})
+    rows = [["check", "cases", "error / bound", "result", *speed.COLUMNS * bool(speeds)]]
+    for name in names:
+        if results := [result for each, result in outcomes if each == name and not isinstance(result, dict)]:
+            failures = [" ".join(each.split())[:240] for each in results if isinstance(each, str)]
+            verdict = f"FAILED {len(failures)}: {failures[0]}" if failures else "ok"
+            label, error = name + " (no kernel)" * (name in in_pytorch), "" if failures else f"{max(results):.2f}"
+            rows.append([label, str(len(results)), error, verdict.replace("|", "/"), *speeds.get(name, ())])
+    widths = [max(len(row[i]) for row in rows if i < len(row) and len(row[i]) < 60) for i in range(len(rows[0]))]
+    rows.insert(1, ["-" * width for width in widths])
+    return ["| " + " | ".join(map(str.ljust, row + [""] * 3, widths)) + " |" for row in rows]

@@ -22,31 +22,29 @@ _CASES: dict[str, dict[str, Any]] = {
 }
 
 
-def verify(spec: Spec, kernel: Kernel, device: torch.device) -> None:
-    """Raise `KernelUnavailableError` unless `kernel` agrees with the reference."""
-    declaration = declaration_of(spec)
+def verify(spec: Spec, kernel: Kernel, device: torch.device, reference: Kernel | None = None) -> float:
+    """Raise `KernelUnavailableError` unless `kernel` agrees with the reference. Return the tolerance's share in use."""
+    declaration, shares = declaration_of(spec), [0.0]
 
-    def find_reference(stage: Spec, device: torch.device) -> Kernel:
-        return declaration_of(stage).reference_kernel(stage)
+    def run(on_trial: Kernel, device: torch.device, case: dict[str, Any]) -> list[Tensor]:
+        def find(stage: Spec, device: torch.device) -> Kernel:
+            """A sample may run other kernels before the one on trial."""
+            return on_trial if stage == spec else declaration_of(stage).reference_kernel(stage)
 
-    def find(stage: Spec, device: torch.device) -> Kernel:
-        """A sample may run other kernels before the one on trial."""
-        return kernel if stage == spec else find_reference(stage, device)
+        with torch.no_grad():
+            return [each.cpu() for each in declaration.run_sample(spec, Samples(device, find, **case))]
 
     for name, case in _CASES.items():
-        with torch.no_grad():
-            actual = declaration.run_sample(spec, Samples(device, find, **case))
-            expected = declaration.run_sample(spec, Samples(torch.device("cpu"), find_reference, **case))
-        for got, want in zip(actual, expected, strict=True):
-            if difference := _difference(got.cpu(), want):
+        expected = run(reference or declaration.reference_kernel(spec), torch.device("cpu"), case)
+        for got, want in zip(run(kernel, device, case), expected, strict=True):
+            if torch.equal(got, want):
+                continue
+            error = float((got.double() - want.double()).norm() / want.double().norm())
+            if not want.is_floating_point() or not error <= _TOLERANCE[want.dtype]:
+                amount = f"by {error:.1e}" if want.is_floating_point() else f"in {int((got != want).sum())} integers"
                 raise KernelUnavailableError(
-                    f"the {device.type} kernel for {spec} differs from the reference {difference} on {name}. "
+                    f"the {device.type} kernel for {spec} differs from the reference {amount} on {name}. "
                     "Please report this, with the output of `python -m engram check`."
                 )
-
-
-def _difference(got: Tensor, want: Tensor) -> str | None:
-    if not want.is_floating_point():
-        return None if torch.equal(got, want) else f"in {int((got != want).sum())} integers"
-    error, size = (got.double() - want.double()).norm(), want.double().norm()
-    return None if error <= _TOLERANCE[want.dtype] * size else f"by {error / size:.1e}"
+            shares.append(error / _TOLERANCE[want.dtype])
+    return max(shares)

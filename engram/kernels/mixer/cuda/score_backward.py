@@ -43,7 +43,7 @@ class _Backward:
             cell, cells = stream.cell(token), stream.count * args.tokens
             saved = [hold(args.statistics[plane * cells + cell]) for plane in each(len(STATISTICS))]
             # Any other row has no registers left to load the value this early.
-            if stream.fits and stream.aligned and not stream.shape.weight_in_shared:
+            if loaded is not None and stream.aligned and not stream.shape.weight_in_shared:
                 slices = [stream.own_slice(turn) for turn in range(stream.slice_turns)]
                 early = [self.load_value(token, joined, *each) for each in slices]
                 totals = self.totals(token, joined, [vector for part in loaded + early for vector in part], saved)
