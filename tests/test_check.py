@@ -16,6 +16,7 @@ from engram.kernels.backends.cpu.backend import BACKEND, CpuBackend
 from engram.kernels.contract import READ
 from engram.kernels.declaration import Sizes
 from engram.kernels.registry import DECLARATIONS, declaration_of
+from engram.optim import clipping
 from tests import processes
 from tests.pretending import give_traits
 from tests.serving.test_serving_pinned import driver  # noqa: F401
@@ -47,6 +48,7 @@ def failed(output):
 
 def test_all_passes_and_is_timed(in_this_process, spy, monkeypatch, capsys):
     monkeypatch.setattr(speed, "_ELEMENTS", 1 << 14)
+    monkeypatch.setattr(clipping, "_LARGE", 1)
     assert main([*SMALL, "--speed"]) == 0
     output = capsys.readouterr().out
     assert all(word in output for word in (torch.__version__.split("+")[0], "Cache:", BACKEND.tier, "agree"))

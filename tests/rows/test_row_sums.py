@@ -48,6 +48,19 @@ def test_runs_may_begin_and_end_anywhere_in_a_chunk(device):
         check_sums(device, rows, lookups(4, float32, len(rows))[1], float32)
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda-model"], indirect=True)
+@pytest.mark.parametrize("width", [3, 160])
+def test_a_run_is_summed_in_order_within_each_chunk_and_then_by_chunk(device, width):
+    rows = torch.repeat_interleave(torch.tensor([3, 1, 7, 9, 20, 30, 10 * CHUNK, 2, 5]))
+    values, expected = lookups(width, float32, len(rows))[1], torch.zeros(9, width)
+    for chunk_rows, chunk_values in zip(rows.split(CHUNK), values.split(CHUNK), strict=True):
+        parts = torch.zeros_like(expected)
+        for row, value in zip(chunk_rows, chunk_values, strict=True):
+            parts[row] += value
+        expected += parts
+    assert_same_bits(dense_sums(rows, values, 9, float32), expected)
+
+
 def test_sums_in_fp64(spy):
     check_sums("cpu", *lookups(37, float64), float64)
     assert spy.launches

@@ -11,6 +11,7 @@ from engram.dispatch import first_use, selection
 from engram.kernels.backends.interface import KernelUnavailableError
 from engram.kernels.gate.contract import GateBackwardSpec, GateForwardSpec
 from engram.kernels.mixer.contract import MixBackwardSpec, MixSpec
+from engram.kernels.pool.contract import PoolMixSpec
 from engram.kernels.registry import declaration_of
 from tests import problems
 from tests.host_model.calls import ModelError
@@ -44,7 +45,7 @@ BARRIER, WARP_SUM = r"__syncthreads\(\);", r"tl::warp_reduce_sum\(.*\)"
 UNORDERED = "shared race|unwritten shared"
 FAULTS = {
     "no barrier after the sums": (("gate_forward", BARRIER, ""), UNORDERED),
-    "no barrier between streams": (("mixer_mix_backward", BARRIER, ""), UNORDERED),
+    "no barrier between streams": (("mixer_mix_backward", BARRIER, "", -1), UNORDERED),
     "one set of cells": (("gate_backward", r"\(1 - (cells\w*\[0\])\)", r"\1"), "shared race"),
     "a barrier for some": (("gate_forward", BARRIER, r"if (threadIdx.x < 32) \g<0>"), f"deadlock|{UNORDERED}"),
     "a shuffle for some": (("gate_forward", WARP_SUM, r"(threadIdx.x ? \g<0> : 0)"), "deadlock"),
@@ -133,6 +134,22 @@ def test_the_first_use_check_accepts_every_kernel():
     backend = make_backend()
     frozen = GateForwardSpec(768, 4, bfloat16, bfloat16, True)
     for spec in frozen, *gate_specs(WIDTH), *weight_specs():
+        first_use.verify(spec, backend.load(spec, CPU), CPU)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [PoolMixSpec(264, 1, bfloat16, bfloat16, 4, 3, True), PoolMixSpec(12, 5, torch.float32, bfloat16, 8, 8, True)],
+    ids=["four warps to a stream", "several turns"],
+)
+def test_a_serving_step_shares_out_any_streams_and_reach(spec):
+    first_use.verify(spec, make_backend().load(spec, CPU), CPU)
+
+
+def test_the_first_use_check_reaches_the_inner_steps_of_the_convolution_s_backward():
+    first_barrier, spec = rf"(?s)_usual_kernel\([^;]*\{{.*?{BARRIER}", mixer_specs(WIDTH)[2]
+    backend = make_backend(edit=lambda source: re.sub(first_barrier, r'\g<0>model::fail("inner");', source))
+    with pytest.raises(ModelError, match="inner"):
         first_use.verify(spec, backend.load(spec, CPU), CPU)
 
 
