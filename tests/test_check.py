@@ -128,12 +128,12 @@ def test_ranks_share_the_jobs_and_try_a_sharded_table(tmp_path):
         "from engram.commands import build, trials\n"
         "if __name__ == '__main__':\n"
         "    trials.whole_steps = lambda *_: []\n"
-        "    build.specs = lambda sizes, specs=build.specs: specs(sizes)[:1] * 3\n"
+        "    build.specs = lambda sizes, specs=build.specs: specs(sizes)[-2:]\n"
         f"    raise SystemExit(main({SMALL}))\n"
     )
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node=2"]
     rows = rows_of(processes.run(*launcher, script, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=processes.ROOT))
     assert [(name, cells[0], cells[2]) for name, cells in rows.items()] == [
-        ("lookup", "3", "ok"),
+        *((name, "1", "ok") for name in NAMES[-2:]),
         ("a table sharded over 2 ranks", "2", "ok"),
     ]

@@ -33,7 +33,8 @@ Outcome = tuple[str, Any]  # that name, and what the job returned or else the me
 def run(sizes: Sizes, device_name: str | None, with_speed: bool) -> bool:
     device = _device(device_name)
     check_device(sizes, device.type)
-    kernels = [(declaration_of(spec).name, partial(trials.kernel, spec, device)) for spec in build.specs(sizes)]
+    specs = dict.fromkeys([*build.specs(sizes), *build.specs(sizes._replace(kernel_size=0))])
+    kernels = [(declaration_of(spec).name, partial(trials.kernel, spec, device)) for spec in specs]
     jobs: list[Job] = [*kernels, *trials.whole_steps(sizes, device)]
     # The ranks of `torchrun` share the jobs and the cores.
     in_torchrun = dist.is_available() and dist.is_torchelastic_launched()
