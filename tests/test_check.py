@@ -55,7 +55,7 @@ def test_all_passes_and_is_timed(in_this_process, spy, monkeypatch, capsys):
     rows, on_the_cpu = rows_of(output), {each.name for each in DECLARATIONS.values() if "cpu" in each.programs}
     assert {*NAMES, "serving", *(f"training with {name}" for name in trials.OPTIMIZERS)} < set(rows)
     assert {declaration_of(spec).name for spec, _, _ in spy.launches} == on_the_cpu
-    assert {name for name, cells in rows.items() if cells[-1].endswith("%")} == on_the_cpu
+    assert {name for name, cells in rows.items() if cells[-1].endswith("%")} == on_the_cpu - {"pool_move", "add_rows"}
 
 
 class Faulty(CpuBackend):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from engram import Engram
 from engram.commands import trials
 from engram.kernels.backends import devices
 from engram.kernels.backends.interface import Kernel
@@ -36,8 +37,13 @@ class _Timing:
         kernel, name = self.backend.load(spec, device), declaration_of(spec).name
 
         def timed(tensors: Any, scalars: Any) -> None:
+            operands = zip(spec.operands().values(), tensors, strict=True)
+            kept = [(each, each.clone()) for operand, each in operands if each is not None and operand.access is UPDATE]
             measured = _seconds(lambda: kernel(tensors, scalars), device), _traffic(spec, tensors)
             self.longest[name] = max(measured, self.longest.get(name, measured))
+            for tensor, before in kept:  # later kernels must get the results of one launch
+                tensor.data.copy_(before)
+            kernel(tensors, scalars)
 
         return timed
 
@@ -51,7 +57,8 @@ def measure(sizes: Sizes, device: torch.device) -> dict[str, list[str]]:
     try:
         tokens = min(max(elements // (sizes.hc_mult * sizes.hidden_size), 16), 1 << 16)
         for each in dict.fromkeys((sizes, sizes._replace(kernel_size=0))):
-            _use_everything(each, device, tokens)
+            _use_a_layer(each, device, tokens)
+        _use_a_table(trials.problem(sizes, 1, 1, rows=max(elements >> 10, 2))[0].to(device))
     finally:
         devices.backends[device.type] = timing.backend
     return {
@@ -60,7 +67,7 @@ def measure(sizes: Sizes, device: torch.device) -> dict[str, list[str]]:
     }
 
 
-def _use_everything(sizes: Sizes, device: torch.device, tokens: int) -> None:
+def _use_a_layer(sizes: Sizes, device: torch.device, tokens: int) -> None:
     """Each call uses about all of the table and of the pool, so a tensor's size is its traffic."""
     layer, x, ids = trials.problem(sizes, 1, tokens, 1 << 16, tokens // 4)
     layer, x, ids = layer.to(device), x.to(device), ids.to(device)
@@ -68,15 +75,15 @@ def _use_everything(sizes: Sizes, device: torch.device, tokens: int) -> None:
     pool, slots = layer.new_pool(tokens // 8), torch.arange(tokens // 8, device=device)
     with torch.no_grad():
         layer.step(x[0, : len(slots)], ids[0, : len(slots)], pool, slots)
-    pool.commit(slots, torch.zeros_like(slots))
+
+
+def _use_a_table(layer: Engram) -> None:
     table = layer.table.weight
-    rows = torch.randperm(len(table), device=device)
-    for _ in range(2):
-        layer.table(rows).backward(table.detach())
+    rows = torch.randperm(len(table), device=table.device)
+    layer.table(rows).backward(table.detach())
     clip_grad_norm_([table], 1.0)
     for name in "RowAdam", "Sinkhorn":
         trials.OPTIMIZERS[name]([table]).step()
-    table.detach().uniform_()  # the repeated launches may have spoiled it
     quantize_table(layer, "fp8").table(rows)
 
 
