@@ -7,6 +7,7 @@ import pytest
 
 from tests import processes
 
+PACKAGES = "engram", "engram_vllm"
 TRAIN = """
 import sys, torch, engram
 from engram.__main__ import main
@@ -28,7 +29,8 @@ assert losses[-1] < losses[0] / 2
 def sources(tmp_path_factory):
     """A repository of the working tree's files, and the sdist and wheel built from it."""
     folder = tmp_path_factory.mktemp("project")
-    shutil.copytree(processes.ROOT / "engram", folder / "engram", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in PACKAGES:
+        shutil.copytree(processes.ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in "setup.cfg", "pyproject.toml", "README.md", "LICENSE":
         shutil.copy(processes.ROOT / name, folder)
     for command in "init", "add .", "-c user.name=test -c user.email=test@localhost commit -m test":
@@ -57,5 +59,6 @@ def test_a_wheel_an_sdist_and_a_git_url_install_the_same_working_package(sources
             site,
             source,
         )
-        assert files(site / "engram") == files(processes.ROOT / "engram")
+        for name in PACKAGES:
+            assert files(site / name) == files(processes.ROOT / name)
     processes.run("-c", TRAIN, site, cwd=tmp_path, PYTHONPATH=site, ENGRAM_CACHE_DIR=tmp_path / "cache")
