@@ -11,7 +11,7 @@ import vllm.config.model
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
-ARCHITECTURE = "EngramDecoderForCausalLM"  # no class of transformers, so --model-impl transformers is refused
+ARCHITECTURE = "EngramDecoderForCausalLM"  # not `engram.hf`'s name, which vLLM would find in transformers
 MODEL_TYPE, RECORD = "engram_gate", "added_engram"  # as in `engram.checkpoint.saved_memory`
 OLDEST_VLLM = (0, 32)
 
@@ -89,6 +89,7 @@ def _as_served(config: PreTrainedConfig) -> PreTrainedConfig:
             "Serve it with `transformers serve --trust-remote-code`."
         )
     MODELS_CONFIG_MAP[ARCHITECTURE] = Checks
+    MODELS_CONFIG_MAP.setdefault("TransformersForCausalLM", Checks)  # what --model-impl transformers leads to
     fields = base_fields(config.to_dict())
     fields.update({"architectures": [ARCHITECTURE], RECORD: record})
     return AutoConfig.for_model(**fields)
@@ -97,8 +98,11 @@ def _as_served(config: PreTrainedConfig) -> PreTrainedConfig:
 def check_flags(config: Any) -> None:
     """Raise for each setting of a `VllmConfig` under which the memory would miss tokens or lose its state."""
     model, parallel, draft = config.model_config, config.parallel_config, config.speculative_config
+    if not hasattr(model.hf_config, RECORD):
+        return
     transfer = config.kv_transfer_config
     refused = {
+        "the Transformers back end. Drop --model-impl": model.model_impl == "transformers",
         "pipeline parallelism. Use --tensor-parallel-size in place of --pipeline-parallel-size": (
             parallel.pipeline_parallel_size > 1
         ),

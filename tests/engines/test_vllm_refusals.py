@@ -56,7 +56,7 @@ def test_a_draft_model_is_refused(folder):
 
 
 def test_the_transformers_back_end_is_refused(folder):
-    with pytest.raises(ValueError, match="not a registered model in the Transformers library"):
+    with pytest.raises(ValueError, match=r"--model-impl|not a registered model"):  # 0.32 refuses it before we can
         configure(folder, model_impl="transformers")
 
 
