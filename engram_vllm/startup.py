@@ -9,6 +9,7 @@ from typing import Any
 import vllm
 import vllm.config.model
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from vllm.lora.peft_helper import PEFTHelper
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 ARCHITECTURE = "EngramDecoderForCausalLM"  # not `engram.hf`'s name, which vLLM would find in transformers
@@ -41,6 +42,17 @@ def install() -> None:
     vllm.ModelRegistry.register_model(ARCHITECTURE, f"engram_vllm.model:{ARCHITECTURE}")
     # vLLM has no hook for a folder without a config.json, nor for a config that names one of its own models.
     vllm.config.model.get_config = _noticing_memories(vllm.config.model.get_config)
+    PEFTHelper.from_dict = staticmethod(functools.partial(_adapter_without_memory, PEFTHelper.from_dict))
+
+
+def _adapter_without_memory(from_dict: Callable[..., Any], fields: dict[str, Any]) -> Any:
+    """vLLM would load a LoRA adapter, and pass over the memory that was saved beside it."""
+    if any("engram" in key.lower() for key in fields):
+        raise ValueError(
+            "this adapter was saved with an Engram memory, which vLLM would leave out. Load it with "
+            "engram.hf.from_pretrained, call merge_and_unload and save_pretrained, and serve that folder."
+        )
+    return from_dict(fields)
 
 
 def _noticing_memories(get_config: Callable[..., PreTrainedConfig]) -> Callable[..., PreTrainedConfig]:

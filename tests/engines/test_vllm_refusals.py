@@ -10,6 +10,7 @@ import pytest
 import vllm
 from safetensors.torch import load_file, save_file
 from vllm.config import KVTransferConfig
+from vllm.lora.peft_helper import PEFTHelper
 
 from engram.hf import save_engram
 from tests import processes
@@ -86,6 +87,14 @@ def test_a_memory_of_release_2_without_its_base_is_refused(name):
     assert ("merge_and_unload" in str(refusal.value)) == (name == "peft")
 
 
+def test_an_adapter_that_has_a_memory_is_refused(folder, tmp_path):
+    configure(folder)  # loads the plugin
+    with pytest.raises(ValueError, match="saved with an Engram memory"):
+        PEFTHelper.from_local_dir(str(RELEASE_2 / "peft"), None)
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2, "lora_alpha": 2, "target_modules": ["q_proj"]}))
+    assert PEFTHelper.from_local_dir(str(tmp_path), None).r == 2
+
+
 def test_the_line_in_the_refusal_makes_a_whole_save(tmp_path):
     base, memory = tmp_path / "base", tmp_path / "my memory"
     base_model("llama").save_pretrained(base)
@@ -127,7 +136,7 @@ def test_a_checkpoint_that_lacks_part_of_the_memory_is_refused(tmp_path, missing
 def test_another_model_is_left_alone_and_nothing_is_imported_for_it(folder, tmp_path):
     base_model("llama").save_pretrained(tmp_path)
     script = """
-import sys, vllm.engine.arg_utils, vllm.model_executor.models, vllm.plugins
+import sys, vllm.engine.arg_utils, vllm.lora.peft_helper, vllm.model_executor.models, vllm.plugins
 import engram_vllm
 before = set(sys.modules)
 engram_vllm.register()

@@ -84,7 +84,7 @@ def _generate(spec: Spec) -> str:
     try:
         from engram.kernels.backends.cpu import source  # imports tilelang, which a warm start never needs
     except (ImportError, OSError) as error:
-        raise KernelUnavailableError(f"can't import tilelang ({error}). Install it again.") from error
+        raise KernelUnavailableError(f"can't import tilelang ({error}). The kernels need version 0.1.16.") from error
     return source.generate(spec, _program(spec).resolve(), _fields(spec))
 
 
