@@ -1,12 +1,13 @@
 """`add_engram` and `remove_engram`."""
 
 import dataclasses
+import gc
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from engram import validation
 from engram.checkpoint.saved_memory import DTYPES
@@ -79,7 +80,15 @@ def remove_engram(model: Model) -> Model:
 def vacant_decoder(model: nn.Module) -> Decoder:
     if any(isinstance(module, Engram) for module in find_model(model).modules()):
         raise ValueError("model already has Engram layers. Start again from the base model, or call remove_engram.")
+    _refuse_part(find_model(model))
     return find_decoder(model)
+
+
+def _refuse_part(model: PreTrainedModel) -> None:
+    """The whole model would save as its bare base. A module doesn't know its parent, so only a search can tell."""
+    for other in gc.get_objects() if model.base_model is model else ():
+        if issubclass(type(other), PreTrainedModel) and other is not model and model in other.modules():
+            raise ValueError(f"model must be the whole {type(other).__name__}, but got its {type(model).__name__}")
 
 
 def _start_from_empty_table(layer: Engram) -> None:

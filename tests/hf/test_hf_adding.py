@@ -179,3 +179,11 @@ def test_a_deleted_model_is_freed_at_once():
     alive = weakref.ref(model)
     del model
     assert alive() is None
+
+
+def test_a_part_of_a_model_is_refused_because_the_whole_would_save_without_the_memory():
+    model = base_model()
+    with pytest.raises(ValueError, match="must be the whole LlamaForCausalLM, but got its LlamaModel"):
+        add_engram(model.model, memory_config())
+    assert not layers_of(model)
+    assert layers_of(add_engram(type(model.model)(model.config), memory_config()))
