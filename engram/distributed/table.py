@@ -93,7 +93,8 @@ class _ShardedLookup(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        own = _gradient(grad, list(ctx.saved_tensors), ctx.table_rows, *ctx.options, ctx.dense_rows)
+        request = list(ctx.saved_tensors)
+        own = torch.ops.engram.sharded_gradient(grad, request, ctx.table_rows, *ctx.options, ctx.dense_rows)
         if ctx.dense_rows is not None:
             own = as_sharded(own, ctx.mesh, (ctx.table_rows, grad.shape[-1]))
         return own, None, None, None, None
@@ -123,7 +124,6 @@ def _(local: Tensor, rows: Tensor, table_rows: int, shards: str, *_: Any) -> lis
     return [local.new_empty(*rows.shape, local.shape[1]), *(rows.new_empty(each, dtype=torch.int64) for each in sizes)]
 
 
-@torch.library.custom_op("engram::sharded_gradient", mutates_args=())
 def _gradient(
     grad: Tensor,
     request: list[Tensor],
@@ -142,7 +142,12 @@ def _gradient(
     return sparse_gradient(*sum_by_row(rows, shares, grad.dtype), table_rows)
 
 
-@_gradient.register_fake
+# Not `custom_op`, which in torch 2.10 asks a sparse result for its storage.
+torch.library.define("engram::sharded_gradient", torch.library.infer_schema(_gradient, mutates_args=()))
+torch.library.impl("engram::sharded_gradient", "default", _gradient)
+
+
+@torch.library.register_fake("engram::sharded_gradient")
 def _(grad: Tensor, request: list[Tensor], table_rows: int, *others: Any) -> Tensor:
     if (dense_rows := others[-1]) is None:
         return sparse_gradient(request[0].new_empty(0), grad.new_empty(0, grad.shape[-1]), table_rows)
