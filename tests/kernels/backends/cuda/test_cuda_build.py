@@ -48,7 +48,9 @@ def compiler():
 def compile_together(specs, target, compiler):
     """Yield each variant with its resources. One run of nvcc, since it takes longer over the headers than a kernel."""
     generated = [binaries.generate(spec) for spec in specs]
-    source = "".join(text.replace("_kernel(", f"_{i}_kernel(") for i, (text, _) in enumerate(generated))
+    # In one file, the kernels' names would clash, and so would those of their shared arrays.
+    own = re.compile(r"(?=_kernel\()|(?<=[^.\w]shared)\b")
+    source = "".join(own.sub(f"_{i}", text) for i, (text, _) in enumerate(generated))
 
     def build(folder):
         (folder / binaries.SOURCE).write_text(source)
