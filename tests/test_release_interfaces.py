@@ -39,7 +39,8 @@ def test_a_public_signature_only_gains_optional_arguments(name, released):
 
 @each_released("schemas")
 def test_an_op_keeps_its_schema(name, released):
-    import engram.optim  # noqa: F401  (it defines the optimizers' ops)
+    import engram.distributed
+    import engram.optim  # noqa: F401  (these define ops of their own)
 
     assert str(getattr(torch.ops.engram, name).default._schema) == released
 

@@ -1,0 +1,98 @@
+"""What release 3 saved still opens.
+
+Release 3 itself wrote `fixtures/release_3`; only the paths in it were made relative. Never write those files again.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from engram import Engram
+from engram.offload import quantize_table
+from engram.optim import RowAdam
+from tests.oracle import assert_close
+
+SAVED = Path(__file__).parent / "fixtures" / "release_3"
+FORMATS = "mxfp4", "int8", "int8_bf16", "row_fp8", "row_fp8_bf16", "block_int8"
+WHOLE = "whole", "whole_quantized", "classifier"
+ADAPTERS = "lora", "modules_to_save", "all_linear", "named", "add_adapter", "ia3"
+
+
+@pytest.fixture
+def values(monkeypatch):
+    monkeypatch.chdir(SAVED / "hf")  # the folders name their base relative to this
+    return load_file(SAVED / "values.safetensors")
+
+
+def assert_logits(model, ids, expected, tolerance=1e-4):
+    torch.testing.assert_close(model.eval()(ids).logits, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_quantised_layer_opens_from_its_pickle_and_its_state_dict(values, format):
+    pickled = torch.load(SAVED / "layers.pt", weights_only=False)[format]
+    built, state = quantize_table(Engram(pickled.config, 1), format), load_file(SAVED / "layers.safetensors")
+    built.load_state_dict({key.partition(".")[2]: each for key, each in state.items() if key.startswith(f"{format}.")})
+    for layer in pickled, built:
+        assert_close(layer(values["hidden"], values["ids"]), values[format])
+
+
+def test_row_adam_resumes_with_no_first_moment(values):
+    table = torch.nn.Parameter(values["table_before"])
+    optimizer = RowAdam([table], betas=(0.0, 0.9), row_wise=True)
+    optimizer.load_state_dict(torch.load(SAVED / "row_adam.pt", weights_only=True))
+    table.grad = torch.sparse_coo_tensor(values["rows"][None], values["row_grads"], table.shape, check_invariants=True)
+    optimizer.step()
+    assert_close(table, values["table_after"])
+    assert "exp_avg" not in optimizer.state[table]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WHOLE + ADAPTERS)
+def test_a_hugging_face_folder_gives_its_logits(values, name):
+    from engram.hf import from_pretrained
+
+    assert_logits(from_pretrained(name), values["ids"], values[f"hf_{name}"])
+
+
+@pytest.mark.slow
+def test_a_whole_save_keeps_its_dtypes_and_what_trained(values):
+    from engram.hf import from_pretrained
+
+    narrow = from_pretrained("whole_bf16")
+    assert {(".engram." in name, each.dtype) for name, each in narrow.named_parameters()} == {
+        (False, torch.bfloat16),
+        (True, torch.float32),
+    }
+    assert_logits(narrow, values["ids"], values["hf_whole_bf16"], 2e-2)  # CPUs differ in their bf16 products
+    frozen = [name for name, each in from_pretrained("whole").named_parameters() if not each.requires_grad]
+    assert frozen == ["model.embed_tokens.weight"]
+
+
+@pytest.mark.slow
+def test_a_taught_memory_answers_and_forgets(values):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from engram.hf import forget, from_pretrained
+
+    model, ids = from_pretrained("taught"), values["taught_ids"]
+    assert_logits(model, ids, values["hf_taught"])
+    forget(model, AutoTokenizer.from_pretrained("taught"), ["Zorv", "Keltiboran"])
+    assert torch.equal(model(ids).logits, AutoModelForCausalLM.from_pretrained("taught_base")(ids).logits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["trainer", "trainer_lora"])
+def test_a_prepared_trainer_resumes(values, tmp_path, name):
+    from transformers import Trainer, TrainingArguments
+
+    from engram.hf import from_pretrained, prepare_trainer
+
+    model = from_pretrained(name, is_trainable=True)
+    settings = {"max_steps": 4, "learning_rate": 0.01, "weight_decay": 0.5, "adam_epsilon": 1e-3}
+    args = TrainingArguments(tmp_path, use_cpu=True, report_to=[], save_strategy="no", **settings)
+    trainer = Trainer(model, args, train_dataset=[{"input_ids": ids, "labels": ids} for ids in values["ids"]])
+    prepare_trainer(trainer).train(resume_from_checkpoint=name)
+    assert_logits(model, values["ids"], values[f"hf_{name}_finished"])
