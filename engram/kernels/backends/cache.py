@@ -17,11 +17,14 @@ from collections.abc import Callable
 from multiprocessing.util import Finalize
 from pathlib import Path
 
+from torch.torch_version import TorchVersion
+
 from engram.kernels.backends.interface import KernelUnavailableError
 
 _CHECKSUMS = "checksums.json"
+_TILELANG = "0.1.16"
 
-# TileLang's lowering keeps global state, so a process builds one kernel at a time.
+# TileLang's tracing keeps global state, so a process builds one kernel at a time.
 _building = threading.RLock()
 
 
@@ -116,13 +119,21 @@ def source_files() -> list[Path]:
     return sorted(file for file in Path(__file__).parent.parent.rglob("*") if file.suffix in (".py", ".h"))
 
 
+def require_tilelang() -> str:
+    """Its version. An old one would fail in its own way on each back end."""
+    cure = f"Run `pip install tilelang=={_TILELANG}`."
+    try:
+        version = importlib.metadata.version("tilelang")
+    except importlib.metadata.PackageNotFoundError as error:
+        raise KernelUnavailableError(f"tilelang is not installed. {cure}") from error
+    if TorchVersion(version) < _TILELANG:
+        raise KernelUnavailableError(f"the kernels need tilelang {_TILELANG}, but {version} is installed. {cure}")
+    return version
+
+
 @functools.cache
 def _code_version(backend: str) -> str:
-    try:
-        tilelang = importlib.metadata.version("tilelang")
-    except importlib.metadata.PackageNotFoundError as error:
-        raise KernelUnavailableError("tilelang is not installed. Run `pip install tilelang`.") from error
-    return backend + tilelang + _digest(b"".join(file.read_bytes() for file in source_files()))
+    return backend + require_tilelang() + _digest(b"".join(file.read_bytes() for file in source_files()))
 
 
 def is_writable(folder: Path) -> bool:

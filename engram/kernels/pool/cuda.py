@@ -257,7 +257,7 @@ class _Mix:
 @macro
 def mix(spec: PoolMixSpec, aligned: bool, args: Any) -> None:
     with T.Kernel(args.blocks, threads=THREADS, prelude=PRELUDE) as block:
-        # The first two may be one tensor. nvcc merges a load from the pool with one from the step's own tokens, and
+        # The first two may be one tensor. NVRTC merges a load from the pool with one from the step's own tokens, and
         # would send both through the read-only cache, which doesn't see this launch's writes.
         T.annotate_restrict_buffers(args.past_values, args.values, args.kv, args.tokens, args.joined)
         limit_registers(THREADS, 128 if spec.kernel_size <= 4 else 256)

@@ -30,7 +30,7 @@ class _RowSums:
         return [hold(T.if_then_else(i < count, indices[start + i * step], T.int64(-1))) for i in range(GROUP)]
 
     def load(self, tensor: Buffer, sources: list[Expr], wanted: list[Expr]) -> list[Buffer]:
-        """A source is tested even if it isn't wanted. Otherwise nvcc would load it only after the rows have come."""
+        """A source is tested even if it isn't wanted. Otherwise NVRTC would load it only after the rows have come."""
         kept = [hold(source | -T.cast(T.Not(each), "int64")) for source, each in zip(sources, wanted, strict=True)]
         return self.vectors.load(*(self.place(tensor, source, source >= 0) for source in kept))
 

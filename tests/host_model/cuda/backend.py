@@ -1,4 +1,4 @@
-"""The CUDA back end, with g++ in the place of nvcc and the model in the place of the driver and the GPU."""
+"""The CUDA back end, with g++ in the place of NVRTC and the model in the place of the driver and the GPU."""
 
 import ctypes
 import functools
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from engram.kernels.backends.cuda import binaries
 from engram.kernels.backends.cuda.backend import CudaBackend
 from tests.host_model.calls import Traffic, Watched
 from tests.host_model.compiler import compile_library, load_runtime
@@ -25,7 +26,7 @@ _KERNEL_FLAGS = (
     "-ftrivial-auto-var-init=pattern",
 )
 _REWRITES = {
-    r"#include <tl_templates/.*>": '#include "device.h"',
+    '#include "prelude.h"': '#include "device.h"\n#include "portable.h"',
     r"extern __shared__ __align__\(\d+\) (\w+) (\w+)\[\];": r"\1* \2 = (\1*)model::cuda::shared_memory::base();",
 }
 _ENTRY = """
@@ -39,7 +40,7 @@ def compile_for_host(source: str) -> Path:
         source = re.sub(pattern, replacement, source)
     for threads, name in re.findall(r"__launch_bounds__\((\d+), \d+\) (\w+)", source):
         source += _ENTRY.format(name=name, threads=threads)
-    return compile_library("cuda", source, FOLDER, _KERNEL_FLAGS)
+    return compile_library("cuda", source, FOLDER, [*_KERNEL_FLAGS, f"-I{Path(binaries.__file__).parent}"])
 
 
 @functools.cache
@@ -53,20 +54,20 @@ def open_driver() -> ctypes.CDLL:
     return driver
 
 
-class _KeepSource:
-    """Makes the source its own "cubin". The cached entry then outlives any change to the model."""
+class _NoCompiler:
+    """The model compiles an entry's source when it loads it. So the entry outlives any change to the model."""
 
     name = version = "host model"
 
-    def compile(self, source: Path, binary: Path, target: str) -> None:
-        binary.write_bytes(source.read_bytes())
+    def compile(self, source: str, binary: Path, target: str) -> None:
+        pass
 
 
 class ModelBackend(Watched, CudaBackend):
     """Takes CPU tensors. `edit` may change the source, to plant a fault."""
 
     def __init__(self, gpu: str, edit: Callable[[str], str]) -> None:
-        super().__init__(_KeepSource(), open_driver)
+        super().__init__(_NoCompiler(), open_driver)
         self._edit = edit
         self.current_device = GPUS.index(gpu)
         self.streams: dict[int, int] = {}  # each device's current one, where that isn't the default
@@ -78,8 +79,9 @@ class ModelBackend(Watched, CudaBackend):
     def current_stream(self, index: int) -> int:
         return self.streams.get(index, 0)
 
-    def read_cubin(self, entry: Path) -> bytes:
-        return bytes(compile_for_host(self._edit(super().read_cubin(entry).decode())))
+    def read_cubin(self, entry: Path, variant: binaries.Variant) -> bytes:
+        """One library holds all of the variants."""
+        return bytes(compile_for_host(self._edit((entry / binaries.SOURCE).read_text())))
 
 
 def make_backend(gpu: str = "sm_90a", edit: Callable[[str], str] = str) -> ModelBackend:

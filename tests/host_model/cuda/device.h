@@ -1,4 +1,4 @@
-// What the generated source uses of CUDA and of TileLang's templates. Anything else fails to compile.
+// What the generated source uses of CUDA, and of the PTX in `prelude.h`. Anything else fails to compile.
 #pragma once
 #include <stdint.h>
 
@@ -9,6 +9,7 @@
 #include "threads.h"
 
 #define __global__
+#define __device__
 #define __launch_bounds__(...)
 #define threadIdx (model::cuda::Index{unsigned(model::cuda::thread_index())})
 #define blockIdx (model::cuda::Index{unsigned(model::cuda::block_index())})
@@ -38,7 +39,6 @@ void call(void (*kernel)(Parameters...), void** arguments) {
 
 }  // namespace model::cuda
 
-using uchar = unsigned char;
 using uint = unsigned;
 using bfloat16_t = model::BFloat16;
 using half_t = model::Float16;
@@ -88,11 +88,6 @@ UNCHECKED float2 __tl_cvt_bf16x2_to_f32x2(__nv_bfloat162 pair) { return {pair.x,
 
 // `rcp.approx.ftz`: exact here, but subnormal results are flushed as on the device.
 inline float fast_rcp(float x) { return __builtin_fabsf(x) > 0x1p126f ? 0 : 1 / x; }
-
-inline float warp_reduce_sum(float value) {
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance, 32);
-  return value;
-}
 
 }  // namespace tl
 

@@ -181,3 +181,18 @@ def test_a_failing_compiler_leaves_no_entry(folder, monkeypatch):
     with pytest.raises(RuntimeError, match=r"failed to build a kernel(.|\n)*no-such-flag"):
         BACKEND.load(SPEC, CPU)
     assert not list(folder.glob("*/*/*"))
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+@pytest.mark.parametrize("target", ["cpu", "sm_80", "ascend"])
+def test_an_old_tilelang_gets_one_message_on_every_back_end(folder, monkeypatch, target, compiles):
+    backend = devices.backend_for(devices.TARGETS[target])
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "0.1.9")
+    monkeypatch.setattr(cache, "_code_version", cache._code_version.__wrapped__)
+    if not compiles:
+        monkeypatch.setenv("CXX", "no-such-compiler")
+        monkeypatch.setitem(vars(devices.backend_for("cuda").compiler), "version", None)
+    with pytest.raises(RuntimeError) as raised:
+        backend.build(FusedWeightSpec(torch.float16), target)
+    cause = "the kernels need tilelang 0.1.16, but 0.1.9 is installed. Run `pip install tilelang==0.1.16`."
+    assert str(raised.value) == cause

@@ -1,4 +1,4 @@
-"""The CUDA back end: cached cubins, launched through the driver. A warm start needs neither TileLang nor nvcc."""
+"""The CUDA back end: cached cubins, launched through the driver. A warm start builds nothing."""
 
 import ctypes
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from engram import torch_private
-from engram.kernels.backends.cuda import binaries, nvcc
+from engram.kernels.backends.cuda import binaries, nvrtc
 from engram.kernels.backends.cuda.driver import DriverError, Gpu, Module, open_driver
 from engram.kernels.backends.cuda.launcher import as_kernel
 from engram.kernels.backends.interface import Backend, Build, Kernel, KernelUnavailableError
@@ -29,8 +29,8 @@ class CudaBackend:
     def current_stream(self, index: int) -> int:
         return torch_private.current_cuda_stream(index)
 
-    def read_cubin(self, entry: Path) -> bytes:
-        return (entry / binaries.BINARY).read_bytes()
+    def read_cubin(self, entry: Path, variant: binaries.Variant) -> bytes:
+        return variant.binary(entry).read_bytes()
 
     def count_cores(self, device: torch.device) -> int:
         return self._gpu(self.device_index(device)).cores
@@ -44,27 +44,28 @@ class CudaBackend:
         gpu = self._gpu(index)
         entry = binaries.fetch(spec, binaries.target_for(gpu.major, gpu.minor), self.compiler)
         try:
-            module = Module(gpu, self.read_cubin(entry))
-            return as_kernel(spec, module, binaries.variants(entry), lambda: self.current_stream(index))
+            variants = binaries.variants(entry)
+            modules = [Module(gpu, self.read_cubin(entry, variant)) for variant in variants]
+            return as_kernel(spec, variants, modules, lambda: self.current_stream(index))
         except DriverError as error:
             raise KernelUnavailableError(
                 f"the driver refused the kernel in {entry} ({error}). "
-                "Update the driver, or set CUDA_HOME to a toolkit that is no newer than it."
+                "Update the driver, or install a torch whose CUDA is no newer than it."
             ) from error
 
     def build(self, spec: Spec, target: str) -> Build:
         if self.compiler.version is None:
-            return Build(binaries.generate(spec)[0], ".cu", f"lowered; not compiled: {nvcc.MISSING}")
+            return Build(binaries.generate(spec)[0], ".cu", f"lowered; not compiled: {nvrtc.MISSING}")
         entry = binaries.fetch(spec, target, self.compiler)
-        used = nvcc.resources(entry)
         variants = binaries.variants(entry)
-        registers = ", ".join(str(used[variant.name].registers) for variant in variants)
+        used = [nvrtc.resources(variant.binary(entry)) for variant in variants]
+        registers = ", ".join(str(each.registers) for each in used)
         return Build(
             (entry / binaries.SOURCE).read_text(),
             ".cu",
             f"compiled for {target}: {variants[0].threads} threads, "
             f"{registers} registers{' by variant' if len(variants) > 1 else ''}, "
-            f"{sum(each.spill_bytes for each in used.values())} bytes spilled, "
+            f"{sum(each.spill_bytes for each in used)} bytes spilled, "
             f"{variants[0].shared_bytes} bytes of shared memory",
         )
 
@@ -77,4 +78,4 @@ class CudaBackend:
         return self._gpus[index]
 
 
-BACKEND: Backend = CudaBackend(nvcc.Nvcc(), open_driver)
+BACKEND: Backend = CudaBackend(nvrtc.Nvrtc(), open_driver)

@@ -53,7 +53,7 @@ def limit_registers(threads: int, registers: int) -> None:
 
 
 def fma(a: Expr, b: Expr, c: Expr) -> Expr:
-    """nvcc is told to fuse nothing by itself, so that all of a kernel's variants round alike."""
+    """The compiler is told to fuse nothing by itself, so that all of a kernel's variants round alike."""
     return T.call_pure_extern("float32", "fmaf", a, b, c)
 
 
@@ -85,7 +85,7 @@ class Cursor:
     """An offset that moves in equal strides. Adding takes a third of the instructions of a 64-bit product."""
 
     def __init__(self, start: Expr, stride: Expr, positive: Expr | None = None) -> None:
-        """With any run-time number above zero, nvcc can't see the stride's factors, and so doesn't multiply again."""
+        """Any run-time number above zero hides the stride's factors, so that the compiler doesn't multiply again."""
         if positive is not None:
             stride ^= T.cast(positive >> 31, "int64")
         self._offset, self._stride = T.alloc_var("int64", init=start), hold(stride)

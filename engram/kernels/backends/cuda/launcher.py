@@ -13,15 +13,15 @@ from engram.kernels.backends.interface import Kernel, Launch, NativeKernel
 from engram.kernels.contract import FLOAT, STRIDE, Spec
 
 
-def as_kernel(spec: Spec, module: Module, variants: list[Variant], current_stream: Callable[[], int]) -> Kernel:
-    gpu, operands, arguments_in_use = module.gpu, spec.operands(), threading.Lock()
+def as_kernel(spec: Spec, variants: list[Variant], modules: list[Module], current_stream: Callable[[], int]) -> Kernel:
+    gpu, operands, arguments_in_use = modules[0].gpu, spec.operands(), threading.Lock()
     formats = dict.fromkeys(operands, "Q")
     formats |= {name: "f" if kind is FLOAT else "q" for name, kind in spec.scalar_kinds.items()}
     formats["blocks"] = "q"  # an int32, which the driver reads from the slot's start
     strides = [name for name, kind in spec.scalar_kinds.items() if kind is STRIDE]
     vector_places = [place for place, operand in enumerate(operands.values()) if operand.vectors]
 
-    def prepare(variant: Variant) -> tuple[Function, Any]:
+    def prepare(variant: Variant, module: Module) -> tuple[Function, Any]:
         """With what puts its arguments in order."""
         layout = "".join(formats[name] for name in variant.parameters)
         function = Function(module, variant.name, layout, variant.threads, variant.shared_bytes)
@@ -53,5 +53,5 @@ def as_kernel(spec: Spec, module: Module, variants: list[Variant], current_strea
 
         return launch
 
-    prepared = list(map(prepare, variants))
+    prepared = list(map(prepare, variants, modules))
     return NativeKernel(bind)

@@ -1,6 +1,8 @@
 """Turns a spec into CUDA source. Only a cold cache imports this, and with it TileLang."""
 
-from collections.abc import Mapping
+import functools
+import re
+import threading
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,29 +31,45 @@ _PASS_CONFIG = {
     "arith.z3_rlimit": 1,  # nothing here needs a proof
 }
 
-_LOOP_COPYING_PASS = "s_tir.HoistIfThenElse"  # a branch hoisted out of a loop copies the loop
+_SKIPPED: tuple[Any, ...] = (
+    "s_tir.HoistIfThenElse",  # a branch hoisted out of a loop copies the loop
+    *(("tl.Simplify", run) for run in (2, 3, 7)),  # these follow passes that leave our programs as they are
+)
+
+# As in TileLang's own `par_compile`, only the passes run side by side.
+_tracing = threading.Lock()
 
 
-def lower(spec: Spec, suffix: str, aligned_lanes: int | None, constants: Mapping[str, int]) -> tuple[str, Any]:
+@functools.lru_cache(maxsize=256)  # a process may build for several GPUs
+def lower(
+    spec: Spec, suffix: str, aligned_lanes: int | None, constants: tuple[tuple[str, int], ...]
+) -> tuple[str, Any]:
     """The source of one variant, and the fields of its `binaries.Variant`."""
-    builder, entry = Builder(), declaration_of(spec).programs["cuda"].resolve()
-    with builder.prim_func(declaration_of(spec).name + suffix):
-        declared = {name: builder.arg(name, kind) for name, kind in _declare(spec).items()}
-        entry(spec, aligned_lanes is not None, SimpleNamespace(**{**declared, **constants}))
-        # TileLang renames a parameter after each local that it is assigned to, and the launcher finds them by name.
-        for name, parameter in declared.items():
-            IRBuilder.name(name, parameter)
-    # Every GPU gets sm_80's instructions, so the host model runs the very source that nvcc compiles.
+    with _tracing:
+        program = _trace(spec, suffix, aligned_lanes is not None, dict(constants))
+    # Every GPU gets sm_80's instructions, so the host model runs the very source that NVRTC compiles.
     target = determine_target({"kind": "cuda", "arch": "sm_80"}, return_object=True)
     with (
-        tvm.transform.PassContext(opt_level=3, config=_PASS_CONFIG, instruments=[SkipNeedless(_LOOP_COPYING_PASS)]),
+        tvm.transform.PassContext(opt_level=3, config=_PASS_CONFIG, instruments=[SkipNeedless(*_SKIPPED)]),
         target,
     ):
-        artifact = tilelang.lower(builder.get(), target=target)
+        artifact = tilelang.lower(program, target=target)
     (function,) = artifact.device_mod.functions.values()
     name, parameters = str(function.attrs["global_symbol"]), [parameter.name for parameter in function.params]
     threads, shared = function.attrs["thread_extent"]["threadIdx.x"], function.attrs.get("dyn_shared_memory_buf", 0)
-    return artifact.kernel_source, (name, parameters, int(threads), int(shared), aligned_lanes, dict(constants))
+    source = '#include "prelude.h"\n' + re.sub(r"#include <.*>\n", "", artifact.kernel_source)
+    return source, (name, parameters, int(threads), int(shared), aligned_lanes, dict(constants))
+
+
+def _trace(spec: Spec, suffix: str, aligned: bool, constants: dict[str, int]) -> Any:
+    builder, entry = Builder(), declaration_of(spec).programs["cuda"].resolve()
+    with builder.prim_func(declaration_of(spec).name + suffix):
+        declared = {name: builder.arg(name, kind) for name, kind in _declare(spec).items()}
+        entry(spec, aligned, SimpleNamespace(**declared | constants))
+        # TileLang renames a parameter after each local that it is assigned to, and the launcher finds them by name.
+        for name, parameter in declared.items():
+            IRBuilder.name(name, parameter)
+    return builder.get()
 
 
 def _declare(spec: Spec) -> dict[str, Any]:

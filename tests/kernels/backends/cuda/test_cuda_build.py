@@ -1,14 +1,15 @@
-"""nvcc builds every kernel for each architecture. Run with `-s` to see what they use."""
+"""NVRTC builds every kernel for each architecture. Run with `-s` to see what they use."""
 
 import itertools
 import os
 import re
+import sys
+from pathlib import Path
 
 import pytest
 from torch import bfloat16, float16, float32
 
-from engram.kernels.backends import cache
-from engram.kernels.backends.cuda import binaries, nvcc
+from engram.kernels.backends.cuda import binaries, nvrtc
 from engram.kernels.backends.cuda.backend import BACKEND, CudaBackend
 from engram.kernels.backends.cuda.driver import open_driver
 from engram.kernels.backends.cuda.limits import resident_blocks
@@ -19,6 +20,7 @@ from engram.kernels.lookup.contract import DecodeSpec, LookupSpec
 from engram.kernels.mixer.contract import MixBackwardSpec, ScoreSpec
 from engram.kernels.pool.contract import AppendSpec, PoolMixSpec
 from engram.kernels.registry import DECLARATIONS, declaration_of
+from tests import processes
 from tests.kernels.backends.cuda.specs import gate_specs, mixer_specs, weight_specs
 
 TARGETS = "sm_80", "sm_90a", "sm_100a"
@@ -29,7 +31,7 @@ USUAL += [
     if "cuda" in each.programs and each.spec not in map(type, USUAL)
 ]
 OTHER_GATES = [spec for width in (768, 1001, 4096, 5120, 7168, 16384) for spec in gate_specs(width)]
-OTHER_GATES += gate_specs(2560, dtype=float32)
+OTHER_GATES += [*gate_specs(2560, dtype=float32), *gate_specs(2560, dtype=float16)]
 QUANTIZED = [*LookupSpec.quantized(bfloat16), DecodeSpec("nvfp4", float32)]
 SHARED_BYTES_ON_EVERY_GPU = 99 * 1024
 
@@ -38,38 +40,20 @@ def name_of(spec):
     return f"{declaration_of(spec).name}-{spec.hidden_size}"
 
 
-@pytest.fixture
-def compiler():
-    if BACKEND.compiler.version is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(nvcc.MISSING)
-    return BACKEND.compiler
-
-
-def compile_together(specs, target, compiler):
-    """Yield each variant with its resources. One run of nvcc, since it takes longer over the headers than a kernel."""
-    generated = [binaries.generate(spec) for spec in specs]
-    # In one file, the kernels' names would clash, and so would those of their shared arrays.
-    own = re.compile(r"(?=_kernel\()|(?<=[^.\w]shared)\b")
-    source = "".join(own.sub(f"_{i}", text) for i, (text, _) in enumerate(generated))
-
-    def build(folder):
-        (folder / binaries.SOURCE).write_text(source)
-        compiler.compile(folder / binaries.SOURCE, folder / binaries.BINARY, target)
-
-    used = nvcc.resources(cache.fetch("cuda", f"{target}-together", source, compiler.version, build))
-    for i, (spec, (_, variants)) in enumerate(zip(specs, generated, strict=True)):
-        for variant in variants:
-            yield spec, variant, used[variant.name.replace("_kernel", f"_{i}_kernel")]
+def compiled(specs, target):
+    """Yield each variant with its resources."""
+    for spec in specs:
+        entry = binaries.fetch(spec, target, BACKEND.compiler)
+        for variant in binaries.variants(entry):
+            yield spec, variant, nvrtc.resources(variant.binary(entry))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_builds_without_spills(compiler, target):
+def test_every_kernel_builds_without_spills(target):
     """Hopper is where the block shapes were measured, and it alone gets every width."""
     spilling = []
-    for spec, variant, used in compile_together(
-        [*USUAL, *(OTHER_GATES + QUANTIZED) * (target == "sm_90a")], target, compiler
-    ):
+    for spec, variant, used in compiled([*USUAL, *(OTHER_GATES + QUANTIZED) * (target == "sm_90a")], target):
         line = (
             f"{target} {variant.name} at width {getattr(spec, 'hidden_size', 'any')}: {variant.threads} threads, "
             f"{used.registers} registers, {used.spill_bytes} bytes spilled, {variant.shared_bytes} bytes shared"
@@ -96,44 +80,64 @@ def test_aligned_rows_move_only_in_vectors_with_at_most_one_barrier(spec):
     assert body.count("__syncthreads") <= 1 + isinstance(spec, MixBackwardSpec)  # its loop has two forms
 
 
-def test_a_build_is_cached_and_then_needs_no_compiler(compiler):
+def test_a_build_is_cached_and_then_needs_no_compiler():
     spec = weight_specs()[0]
     build = BACKEND.build(spec, "sm_90a")
     assert build.outcome.startswith("compiled for sm_90a: 256 threads")
     assert "0 bytes spilled" in build.outcome
     assert "fused_weight_kernel" in build.source
-    cubin = BACKEND.read_cubin(binaries.fetch(spec, "sm_90a", without_nvcc().compiler))
-    assert cubin.startswith(b"\x7fELF")
+    entry = binaries.fetch(spec, "sm_90a", without_nvrtc().compiler)
+    assert BACKEND.read_cubin(entry, *binaries.variants(entry)).startswith(b"\x7fELF")
 
 
-def test_without_a_toolkit_the_wheels_nvcc_builds_against_any_runtime(monkeypatch, tmp_path):
-    """The stand-in is laid out as the wheel is, and reports its arguments."""
-    script, metadata = tmp_path / "nvidia/cu13/bin/nvcc", tmp_path / "nvidia_cuda_nvcc-13.0.88.dist-info"
-    script.parent.mkdir(parents=True)
-    script.write_text('#!/bin/sh\necho "$@" > "$0.log"\n')
-    script.chmod(0o755)
-    metadata.mkdir()
-    (metadata / "RECORD").write_text("nvidia/cu13/bin/nvcc,,\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    for name in "CUDA_HOME", "CUDA_PATH", "PATH":
-        monkeypatch.setenv(name, str(tmp_path))
-    nvcc.Nvcc().compile(tmp_path / binaries.SOURCE, tmp_path / binaries.BINARY, "sm_80")
-    assert "-DCCCL_DISABLE_CTK_COMPATIBILITY_CHECK" in script.with_suffix(".log").read_text().split()
+NO_TOOLKIT = """
+import shutil
+from torch import bfloat16, float16, float32
+from engram.kernels.backends.cuda.backend import BACKEND
+from tests.kernels.backends.cuda.specs import gate_specs
+
+assert not any(map(shutil.which, ["nvcc", "g++", "gcc", "c++"]))
+for dtype in bfloat16, float16, float32:
+    print(BACKEND.compiler.version, BACKEND.build(gate_specs(768, dtype=dtype)[0], "sm_90a").outcome)
+"""
 
 
-def without_nvcc():
-    absent = nvcc.Nvcc()
-    absent.path = None
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [BACKEND.compiler.version, "12.6"])
+def test_the_wheels_that_torch_brings_are_enough(version, tmp_path):
+    """`make test` unpacks CUDA 12's beside the environment's own."""
+    environment = {"PATH": tmp_path, "CUDA_HOME": None, "CUDA_PATH": None, "ENGRAM_CACHE_DIR": tmp_path}
+    if version == "12.6":
+        if not (wheels := Path(sys.prefix, "nvrtc-12")).exists():
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{wheels} is missing: run `make test`")
+        # A torch for CUDA 12 loads its NVRTC at import, and the bindings take the one that is loaded.
+        libraries = wheels / "nvidia/cuda_nvrtc/lib"
+        environment |= {"PYTHONPATH": wheels, "LD_LIBRARY_PATH": libraries, "LD_PRELOAD": "libnvrtc.so.12"}
+    output = processes.run("-c", NO_TOOLKIT, **environment)
+    assert len(re.findall(rf"^{version} compiled for sm_90a.* 0 bytes spilled", output, re.MULTILINE)) == 3, output
+
+
+def test_a_target_that_nvrtc_does_not_know_is_named_and_leaves_no_entry(monkeypatch, tmp_path):
+    monkeypatch.setenv("ENGRAM_CACHE_DIR", str(tmp_path))
+    with pytest.raises(KernelUnavailableError, match=r"NVRTC \d+\.\d+ failed for sm_990. Install a torch"):
+        BACKEND.build(weight_specs()[0], "sm_990")
+    assert not list(tmp_path.glob("*/*/*"))
+
+
+def without_nvrtc():
+    absent = nvrtc.Nvrtc()
+    absent.version = None
     return CudaBackend(absent, open_driver)
 
 
-def test_without_nvcc_a_build_stops_at_the_source(monkeypatch, tmp_path):
+def test_without_nvrtc_a_build_stops_at_the_source(monkeypatch, tmp_path):
     monkeypatch.setenv("ENGRAM_CACHE_DIR", str(tmp_path))
-    backend, spec = without_nvcc(), weight_specs()[0]
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+    backend, spec = CudaBackend(nvrtc.Nvrtc(), open_driver), weight_specs()[0]
     build = backend.build(spec, "sm_80")
-    assert build.outcome == f"lowered; not compiled: {nvcc.MISSING}"
+    assert build.outcome == f"lowered; not compiled: {nvrtc.MISSING}"
     assert "fused_weight_kernel" in build.source
-    with pytest.raises(KernelUnavailableError, match="nvcc was not found"):
+    with pytest.raises(KernelUnavailableError, match=r"was not found.*pip install '\.\[cuda\]'"):
         binaries.fetch(spec, "sm_80", backend.compiler)
 
 
@@ -146,7 +150,7 @@ def test_every_size_has_a_block_that_an_sm_holds():
 
 @pytest.mark.slow
 def test_the_pools_tensors_are_not_loaded_through_the_read_only_cache():
-    """nvcc may use `ld.global.nc` for a `__restrict__` pointer, and for another whose load it merges with that one."""
+    """NVRTC may use `ld.global.nc` for a `__restrict__` pointer, and for another whose load it merges with that one."""
     merged = {AppendSpec: ("tokens", "joined"), PoolMixSpec: ("tokens", "joined", "values", "past_values", "kv")}
     for spec in (each for each in USUAL if type(each) in merged):
         source, _ = binaries.generate(spec)

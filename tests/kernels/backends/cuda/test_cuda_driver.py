@@ -120,7 +120,7 @@ def test_an_old_or_absent_gpu_is_named():
 
 def test_a_refused_cubin_is_named(monkeypatch):
     backend = make_backend()
-    monkeypatch.setattr(backend, "read_cubin", lambda entry: bytes(entry / "absent"))
+    monkeypatch.setattr(backend, "read_cubin", lambda entry, variant: bytes(entry / "absent"))
     with pytest.raises(KernelUnavailableError, match=r"image is invalid.*Update the driver"):
         backend.load(FUSE, CPU)
 
