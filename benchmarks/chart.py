@@ -6,14 +6,15 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks.gate import KEEPING
 from benchmarks.workload import COMPILED, OURS
 
 
 def draw(results: dict) -> Figure:
     _, plain, *others = results["suites"]["gate"]["tables"]
-    huge = [table for table in others if "huge pages" in table["title"]]
+    keeping = [table for table in others if table["title"] == KEEPING]
     bars = [(COMPILED, plain, COMPILED, "#b8bec6")]
-    bars += [(f"{COMPILED}, with huge pages for all of PyTorch", table, COMPILED, "#6b7580") for table in huge]
+    bars += [(f"{COMPILED}, under tcmalloc", table, COMPILED, "#6b7580") for table in keeping]
     bars += [(OURS, plain, OURS, "#0b72c9")]
 
     figure = Figure(figsize=(9, 4), layout="constrained")

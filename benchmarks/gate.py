@@ -1,12 +1,19 @@
-"""The module at sizes that exceed the caches, beside eager PyTorch and `torch.compile`."""
+"""The module at sizes that exceed the caches, beside eager PyTorch and `torch.compile`.
 
+One table needs tcmalloc: Debian's `libtcmalloc-minimal4`.
+"""
+
+import ctypes.util
 from typing import Any
 
 import torch
 
-from benchmarks import harness
+from benchmarks import harness, kernels
 from benchmarks.harness import Goal, Options, Table
 from benchmarks.workload import COMPILED, HEADLINE, LARGE, OURS, TILE_KERNELS, TINY, Shape, Workload, speedups
+from engram import EngramGate
+
+KEEPING = "A step, under tcmalloc, which keeps freed memory for all of PyTorch"
 
 
 def headline(shape: Shape, options: Options) -> Table:
@@ -42,12 +49,29 @@ def scaling(shape: Shape, options: Options) -> Table:
     return Table("A step at up to ten times the batch", rows)
 
 
+def steadiness(shape: Shape, options: Options) -> dict[str, Any]:
+    workload = Workload(shape, options.device)
+    step = workload.step(EngramGate(shape.width, shape.hc_mult, device=options.device))
+    launches = kernels.launches(workload)
+    times = harness.compare({"step": step, "kernels": lambda: [launch() for launch in launches]}, options)
+    return {
+        "shape": str(shape),
+        **{f"{name} ms": timing.median * 1e3 for name, timing in times.items()},
+        "step / kernels": times["step"].median / times["kernels"].median,
+        "worst / median": times["step"].worst / times["step"].median,
+        "page faults": harness.page_faults(step),
+    }
+
+
 def run(options: Options) -> list[Table]:
     shape, shapes = (TINY, [TINY]) if options.quick else (HEADLINE, LARGE)
     on_cpu, ratio = options.device.type == "cpu", f"× {COMPILED}"
     goal = Goal(ratio, 4) if on_cpu else Goal(f"× {TILE_KERNELS}", 1)
     tables = [headline(shape, options), Table("A step", speedups(shapes, options), [goal])]
-    if on_cpu and not options.quick:
-        rows = harness.in_new_process({"THP_MEM_ALLOC_ENABLE": "1"}, speedups, shapes, options)
-        tables.append(Table("A step, with huge pages for all of PyTorch", rows, [Goal(ratio, 2)]))
+    if on_cpu and not options.quick and (tcmalloc := ctypes.util.find_library("tcmalloc_minimal")):
+        keeping = {"LD_PRELOAD": tcmalloc, "TCMALLOC_RELEASE_RATE": "0"}
+        tables.append(Table(KEEPING, harness.in_new_process(keeping, speedups, shapes, options), [Goal(ratio, 2)]))
+    if on_cpu:
+        goals = [Goal("step / kernels", most=1.25), Goal("worst / median", most=2), Goal("page faults", most=0)]
+        tables.append(Table("A step beside its kernels", [steadiness(each, options) for each in shapes], goals))
     return [*tables, scaling(shape, options)]

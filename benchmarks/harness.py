@@ -4,6 +4,7 @@ import concurrent.futures
 import gc
 import multiprocessing
 import os
+import resource
 import statistics
 import time
 from collections.abc import Callable
@@ -45,6 +46,7 @@ class Timing(NamedTuple):
     median: float
     low: float  # the first quartile
     high: float  # the third
+    worst: float
 
 
 _SHORTEST_SAMPLE = 0.01
@@ -73,7 +75,7 @@ def compare(cases: dict[str, Case], options: Options) -> dict[str, Timing]:
 
 def summarize(samples: dict[str, list[float]]) -> dict[str, Timing]:
     quartiles = {name: statistics.quantiles(times, n=4, method="inclusive") for name, times in samples.items()}
-    timings.append({name: Timing(median, low, high) for name, (low, median, high) in quartiles.items()})
+    timings.append({name: Timing(mid, low, high, max(samples[name])) for name, (low, mid, high) in quartiles.items()})
     return timings[-1]
 
 
@@ -89,6 +91,16 @@ def _sample(case: Case, repeats: int, device: torch.device) -> float:
 def _wait(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(device)
+
+
+def page_faults(case: Case) -> int:
+    """The median of a few calls."""
+    counts = []
+    for _ in range(5):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        case()
+        counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return statistics.median_low(counts)
 
 
 def peak_memory(case: Case, device: torch.device) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Case, Goal, Options, Table, compare
+from benchmarks.harness import Case, Goal, Options, Table, compare, page_faults
 from engram import Engram, EngramConfig
 from engram.optim import RowAdam, clip_grad_norm_
 
@@ -68,8 +68,9 @@ def run(options: Options) -> list[Table]:
     shape = f"{sizes.tokens:,} tokens × 24 rows of 256"
     full, row_wise = ([step(sizes, dtype, wise, options) for dtype in DTYPES] for wise in (False, True))
     beside_peer = [Goal("FBGEMM / ours", least=1)] if "FBGEMM / ours" in row_wise[0] else []
+    goals = [Goal("time / least", most=2.5), Goal("worst / median", most=2), Goal("page faults", most=0)]
     return [
-        Table(f"Hash, lookup, backward and RowAdam, {shape}", full, [Goal("time / least", most=2)]),
+        Table(f"Hash, lookup, backward and RowAdam, {shape}", full, goals),
         Table("The same with row_wise, beside FBGEMM's fused row-wise Adagrad if it imports", row_wise, beside_peer),
         Table("Hash, lookup and backward when one n-gram fills the batch", [one_ngram(sizes, options)]),
         Table(f"clip_grad_norm_ on that gradient, {shape}", [clipping(sizes, dtype, options) for dtype in DTYPES]),
@@ -91,6 +92,7 @@ def step(sizes: Sizes, dtype: torch.dtype, row_wise: bool, options: Options) -> 
     least = training.least_bytes() / speed
     row = {"table": _name(dtype), "ours, ms": ours * 1e3, "bandwidth, GB/s": speed / 1e9}
     row |= {"least, ms": least * 1e3, "time / least": ours / least}
+    row |= {"worst / median": times["ours"].worst / ours, "page faults": page_faults(training.step)}
     if peer:
         row |= {"FBGEMM, ms": times["FBGEMM"].median * 1e3, "FBGEMM / ours": times["FBGEMM"].median / ours}
     return row

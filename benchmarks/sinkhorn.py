@@ -71,7 +71,7 @@ class Workload:
         self.momentum[self.live] = torch.randn(shape.width, device=device)
 
     def random(self, dtype: torch.dtype) -> Tensor:
-        return memory.empty(self.like, self.shape[:2], dtype).uniform_(-1, 1)
+        return memory.advise_huge_pages(self.like.new_empty(self.shape[:2], dtype=dtype)).uniform_(-1, 1)
 
     def bytes_moved(self) -> int:
         """All rows of the momentum are read once. Live rows are written once, and read by each later pass."""

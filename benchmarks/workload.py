@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks import harness
 from benchmarks.harness import Case, Options
-from engram import EngramGate
+from engram import EngramGate, empty_cache
 
 OURS, COMPILED, EAGER, TILE_KERNELS = "EngramGate", "torch.compile", "eager", "TileKernels"
 _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -70,6 +70,7 @@ class TileKernelsGate(PlainGate):
 class Workload:
     def __init__(self, shape: Shape, device: torch.device) -> None:
         self.shape, self.device = shape, device
+        empty_cache()  # an earlier shape's memory would lie idle meanwhile, and Linux may take it
         torch.manual_seed(0)
         self.x, self.kv, self.grad_out = (
             torch.randn(shape.tokens, rows, shape.width, device=device).to(shape.dtype)

@@ -5,14 +5,24 @@ from types import ModuleType
 
 from engram.config import EngramConfig
 from engram.dispatch.settings import set_num_cores
+from engram.kernels.memory import empty_cache
 from engram.modules.gate import EngramGate
 from engram.modules.layer import Engram
 from engram.modules.pool import EngramPool
 from engram.modules.state import EngramState
 from engram.vocabulary import compress_vocabulary
 
-__all__ = ["Engram", "EngramConfig", "EngramGate", "EngramPool", "EngramState", "compress_vocabulary", "set_num_cores"]
-__version__ = "0.3.0"
+__all__ = [
+    "Engram",
+    "EngramConfig",
+    "EngramGate",
+    "EngramPool",
+    "EngramState",
+    "compress_vocabulary",
+    "empty_cache",
+    "set_num_cores",
+]
+__version__ = "0.4.0"
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -14,6 +14,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The library that links PyTorch's OpenMP runtime.
 LIBRARY = torch._C.__file__
+CXX11_ABI = torch._C._GLIBCXX_USE_CXX11_ABI
 
 without_dispatch_modes = _disable_current_modes
 without_transforms = torch._C._DisableFuncTorch
@@ -65,6 +66,11 @@ def is_zero_without_memory(tensor: Tensor) -> bool:
 def version(tensor: Tensor) -> int | None:
     """How often the tensor was written in place. An inference tensor doesn't count."""
     return None if tensor.is_inference() else tensor._version
+
+
+def storage_of_allocator(address: int) -> torch.UntypedStorage:
+    """An empty CPU storage, which grows through the `c10::Allocator` at `address`."""
+    return torch.UntypedStorage(0, allocator=address)
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,9 +10,8 @@ from engram.__main__ import main
 from engram.commands import build
 from engram.functional import engram_gate_fwd
 from engram.kernels.backends.ascend import bisheng
-from engram.kernels.backends.cpu import tiers
+from engram.kernels.backends.cpu import allocator, tiers
 from engram.kernels.backends.cpu.backend import BACKEND, CpuBackend
-from engram.kernels.backends.cuda.nvcc import Nvcc
 from engram.kernels.declaration import Sizes
 from engram.kernels.fetch.contract import FetchSpec
 from engram.kernels.lookup.formats import FORMATS
@@ -89,6 +88,7 @@ def test_a_build_serves_every_tier_without_a_compiler(one_kernel, use_backend, m
 
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("ENGRAM_CACHE_DIR", str((tmp_path / "cache").rename(tmp_path / "moved")))
+    assert allocator.fetch().is_relative_to(tmp_path / "moved")
     problem = problems.make(hc_mult=4, dtype=torch.bfloat16)
     for tier in {"portable", BACKEND.tier}:
         spy = use_backend(CpuBackend(tier))
@@ -103,6 +103,6 @@ def test_a_build_for_an_accelerator_writes_its_source(one_kernel, tmp_path, caps
     assert main(["build", "--target", target, *SMALL, "--source-dir", str(tmp_path)]) == 0
     (source,) = tmp_path.iterdir()
     assert mark in source.read_text()
-    has_compiler = bool(bisheng.find() if target == "ascend" else Nvcc().path)
+    has_compiler = target != "ascend" or bool(bisheng.find())
     output = capsys.readouterr().out
     assert ("compiled for" in output, "not compiled" in output) == (has_compiler, not has_compiler)

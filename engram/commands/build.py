@@ -3,12 +3,16 @@
 import functools
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+import torch
 
 from engram.commands.configuration import check_device
 from engram.kernels import registry
 from engram.kernels.backends import cache, devices
+from engram.kernels.backends.cpu import allocator, compiler
 from engram.kernels.contract import Spec
 from engram.kernels.declaration import Sizes
 
@@ -23,6 +27,9 @@ def run(sizes: Sizes, target: str, source_dir: Path | None) -> None:
     with ProcessPoolExecutor(min(len(wanted), count_processes()), multiprocessing.get_context("spawn")) as pool:
         for line in pool.map(functools.partial(_build, target, source_dir), wanted):
             print(line, flush=True)
+    if target == "cpu" and sys.platform == "linux" and compiler.identify() is not None:
+        allocator.fetch()
+        print(f"allocator: compiled for torch {torch.__version__}")
     print(f"Cache: {cache.directory()}")
 
 

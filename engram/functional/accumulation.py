@@ -126,6 +126,6 @@ class _Totals:
 
 
 def _grown(buffer: Tensor, filled: int, size: int) -> Tensor:
-    larger = memory.empty(buffer, (size, *buffer.shape[1:]), buffer.dtype)
+    larger = memory.empty((size, *buffer.shape[1:]), buffer.dtype, buffer.device)
     larger[:filled] = buffer[:filled]
     return larger

@@ -1,6 +1,6 @@
 """The projection's matrix product: `F.linear`, but for two costs that it has on a CPU.
 
-Its large results are faulted in 4 KB at a time. And where oneDNN has no bf16 or fp16 product, as with AVX2, PyTorch's
+Its large results get fresh memory in each call. And where oneDNN has no bf16 or fp16 product, as with AVX2, PyTorch's
 own is 7 to 45 times slower than fp32's. There the factors are widened, which also sums in fp32 and rounds once.
 """
 
@@ -18,7 +18,7 @@ from engram.kernels import memory
 
 # With fewer, reading the weight is the whole cost.
 FEWEST_TOKENS = 8
-# Of the weight, widened at a time: the copies stay small, and the allocator reuses them.
+# Of the weight, widened at a time, so that the copies stay small.
 _ROWS_PER_BLOCK = 1024
 
 
@@ -43,11 +43,12 @@ def project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (eager or slow) or torch_private.is_exporting() or rows.numel() < FEWEST_TOKENS * depth:
         return F.linear(rows, weight, bias)
 
-    rows, weight, bias = rows.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    bias = None if bias is None else bias.to(dtype)
     with torch.autocast("cpu", enabled=False):
         if eager:
-            return _Projection.apply(rows, weight, bias)
-        return F.linear(rows.float(), weight.float(), None if bias is None else bias.float()).to(dtype)
+            return _Projection.apply(_cast(rows, dtype), _cast(weight, dtype), bias)
+        rows, weight = rows.to(dtype).float(), weight.to(dtype).float()
+        return F.linear(rows, weight, None if bias is None else bias.float()).to(dtype)
 
 
 def _has_large_result(elements: int, width: int, depth: int, dtype: torch.dtype) -> bool:
@@ -55,20 +56,36 @@ def _has_large_result(elements: int, width: int, depth: int, dtype: torch.dtype)
     return memory.is_large(max(elements // depth * width, elements, width * depth) * dtype.itemsize)
 
 
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else _Cast.apply(tensor, dtype)
+
+
+class _Cast(torch.autograd.Function):
+    """`Tensor.to`, into reused memory."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.dtype = tensor.dtype
+        return memory.dense(tensor, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        is_eager = routing.choose_backward(grad) is Route.EAGER
+        return memory.dense(grad, ctx.dtype) if is_eager else grad.to(ctx.dtype), None
+
+
 class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        result = memory.empty(rows, (*rows.shape[:-1], len(weight)), rows.dtype)
+        result = memory.empty((*rows.shape[:-1], len(weight)), rows.dtype, rows.device)
         rows, out = rows.flatten(0, -2), result.flatten(0, -2)
         if is_slow(rows.dtype):
-            rows = rows.float()
+            rows = _wide(rows)
             for block in _blocks(weight):
-                out[:, block] = F.linear(rows, weight[block].float(), None if bias is None else bias[block].float())
-        elif bias is None:
-            torch.mm(rows, weight.t(), out=out)
+                out[:, block] = _product(rows, _wide(weight[block]).t(), None if bias is None else bias[block].float())
         else:
-            torch.addmm(bias, rows, weight.t(), out=out)
+            _product(rows, weight.t(), bias, out)
         return result
 
     @staticmethod
@@ -90,25 +107,30 @@ class _Projection(torch.autograd.Function):
 
 def _gradients(grad: Tensor, weight: Tensor, rows: Tensor | None, need_rows: bool) -> tuple[Tensor | None, ...]:
     """Those of `rows`, if needed, and of `weight`, if `rows` is given."""
-
-    def product(left: Tensor, right: Tensor) -> Tensor:
-        return torch.mm(left, right, out=memory.empty(grad, (len(left), right.shape[1]), grad.dtype))
-
-    return product(grad, weight) if need_rows else None, None if rows is None else product(grad.t(), rows)
+    return _product(grad, weight) if need_rows else None, None if rows is None else _product(grad.t(), rows)
 
 
 def _widened_gradients(grad: Tensor, weight: Tensor, rows: Tensor | None, need_rows: bool) -> tuple[Tensor | None, ...]:
-    grad_rows = memory.empty(grad, (len(grad), weight.shape[1]), torch.float32).zero_() if need_rows else None
+    grad_rows = memory.empty((len(grad), weight.shape[1]), torch.float32, grad.device).zero_() if need_rows else None
     grad_weight, rows = (
-        (None, None) if rows is None else (memory.empty(weight, weight.shape, weight.dtype), rows.float())
+        (None, None) if rows is None else (memory.empty(weight.shape, weight.dtype, weight.device), _wide(rows))
     )
     for block in _blocks(weight):
-        wide = grad[:, block].float()
+        wide = _wide(grad[:, block])
         if grad_rows is not None:
-            grad_rows.addmm_(wide, weight[block].float())
+            grad_rows.addmm_(wide, _wide(weight[block]))
         if grad_weight is not None and rows is not None:
-            grad_weight[block] = wide.t() @ rows
-    return None if grad_rows is None else grad_rows.to(grad.dtype), grad_weight
+            grad_weight[block] = _product(wide.t(), rows)
+    return None if grad_rows is None else memory.dense(grad_rows, grad.dtype), grad_weight
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    out = memory.empty((len(left), right.shape[1]), left.dtype, left.device) if out is None else out
+    return torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return memory.dense(tensor, torch.float32)
 
 
 def _blocks(weight: Tensor) -> list[slice]:

@@ -28,7 +28,7 @@ class Plan:
         self._kernels: dict[Spec, Kernel] = {}
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return memory.advise_huge_pages(torch.empty(shape, dtype=dtype, device=self.device))
+        return memory.empty(shape, dtype, self.device)
 
     def like(self, tensor: Tensor | None, dtype: torch.dtype | None = None) -> Any:
         """Contiguous, whatever the strides of `tensor`. `None` for `None`."""
@@ -62,7 +62,7 @@ class Plan:
         """Contiguous, and in any `dtype`. Like the next two, it copies only if it must, and passes `None`."""
         if tensor is None or (tensor.is_contiguous() and (dtype is None or dtype is tensor.dtype)):
             return tensor
-        return self.convert(_dense, tensor, dtype or tensor.dtype)
+        return self.convert(memory.dense, tensor, dtype or tensor.dtype)
 
     def rows(self, tensor: Any) -> Any:
         """With stride 1 in its last axis."""
@@ -76,14 +76,13 @@ class Plan:
         kernel(tensors, scalars)
 
 
-def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype).contiguous()
-
-
 def _with_dense_rows(tensor: Tensor) -> Tensor:
     """The smallest copy: an expanded axis stays one."""
     once = tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride()[:-1])
-    return tensor[once].clone(memory_format=torch.contiguous_format).expand(tensor.shape)
+    part = tensor[once]
+    # One column is contiguous with any stride.
+    copy = part.clone(memory_format=torch.contiguous_format) if part.is_contiguous() else memory.dense(part, part.dtype)
+    return copy.expand(tensor.shape)
 
 
 def _as_flags(mask: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import platform
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,6 +42,7 @@ class CpuBackend:
         return _as_kernel(spec, launch)
 
     def build(self, spec: Spec, target: str) -> Build:
+        cache.require_tilelang()
         if compiler.identify() is None:
             return Build(_generate(spec), ".cpp", "lowered; not compiled: no C++ compiler was found")
         entries = [_fetch(spec, tier) for tier in tiers.of_this_architecture()]
@@ -84,7 +84,7 @@ def _generate(spec: Spec) -> str:
     try:
         from engram.kernels.backends.cpu import source  # imports tilelang, which a warm start never needs
     except (ImportError, OSError) as error:
-        raise KernelUnavailableError(f"can't import tilelang ({error}). The kernels need version 0.1.16.") from error
+        raise KernelUnavailableError(f"can't import tilelang ({error}). Reinstall it.") from error
     return source.generate(spec, _program(spec).resolve(), _fields(spec))
 
 
@@ -92,10 +92,10 @@ def _fetch(spec: Spec, tier: str) -> Path:
     def build(folder: Path) -> None:
         compiler.require()
         (folder / "kernel.cpp").write_text(_generate(spec))
-        compiler.compile_library(folder / "kernel.cpp", folder / "kernel.so", tier)
+        compiler.compile_library(folder / "kernel.cpp", folder / "kernel.so", compiler.flags(tier))
 
     fixed = {name: value for name, value in vars(spec).items() if name not in _program(spec).late.values()}
-    inputs = repr((fixed, compiler.flags(tier), platform.system(), platform.machine(), platform.libc_ver()))
+    inputs = repr((fixed, compiler.flags(tier), compiler.PLATFORM))
     return cache.fetch(CpuBackend.name, f"{declaration_of(spec).name}-{tier}", inputs, compiler.identify(), build)
 
 

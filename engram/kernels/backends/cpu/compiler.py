@@ -1,6 +1,7 @@
 """Finds and runs the C++ compiler."""
 
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ from pathlib import Path
 from engram.kernels.backends.cpu import tiers
 from engram.kernels.backends.interface import KernelUnavailableError
 
+# What a built library depends on, beside its source and flags.
+PLATFORM = platform.system(), platform.machine(), platform.libc_ver()
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", "-w")
 
 
@@ -40,8 +43,8 @@ def require() -> None:
         )
 
 
-def compile_library(source: Path, library: Path, tier: str) -> None:
-    command = [*_command(), *flags(tier), f"-I{Path(__file__).parent}", str(source), "-o", str(library)]
+def compile_library(source: Path, library: Path, options: list[str]) -> None:
+    command = [*_command(), f"-I{Path(__file__).parent}", str(source), *options, "-o", str(library)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise KernelUnavailableError(
