@@ -10,10 +10,11 @@ import vllm
 import vllm.config.model
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from vllm.lora.peft_helper import PEFTHelper
-from vllm.transformers_utils.repo_utils import file_or_path_exists
+from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
 ARCHITECTURE = "EngramDecoderForCausalLM"  # not `engram.hf`'s name, which vLLM would find in transformers
-MODEL_TYPE, RECORD = "engram_gate", "added_engram"  # as in `engram.checkpoint.saved_memory`
+# As in `engram.checkpoint.saved_memory`.
+MODEL_TYPE, RECORD, ADAPTER_TYPE = "engram_gate", "added_engram", "ENGRAM_LORA"
 OLDEST_VLLM = (0, 32)
 
 # vLLM's decoders whose blocks take `(positions, hidden, residual)`, by the model's class in transformers.
@@ -47,7 +48,7 @@ def install() -> None:
 
 def _adapter_without_memory(from_dict: Callable[..., Any], fields: dict[str, Any]) -> Any:
     """vLLM would load a LoRA adapter, and pass over the memory that was saved beside it."""
-    if any("engram" in key.lower() for key in fields):
+    if fields.get("peft_type") == ADAPTER_TYPE or any("engram" in key.lower() for key in fields):
         raise ValueError(
             "this adapter was saved with an Engram memory, which vLLM would leave out. Load it with "
             "engram.hf.from_pretrained, call merge_and_unload and save_pretrained, and serve that folder."
@@ -71,8 +72,9 @@ def _refuse_memory_alone(model: str, revision: str | None) -> None:
             return file_or_path_exists(model, name, revision)
         return False
 
-    if holds("engram.json"):
-        merge = ".merge_and_unload()" if holds("adapter_config.json") else ""
+    adapter = get_hf_file_to_dict("adapter_config.json", model, revision) if holds("adapter_config.json") else None
+    if holds("engram.json") or (adapter and adapter.get("peft_type") == ADAPTER_TYPE):
+        merge = ".merge_and_unload()" if adapter else ""
         code = f'import engram.hf, sys; engram.hf.from_pretrained(sys.argv[1]){merge}.save_pretrained("whole")'
         raise ValueError(
             f"{model} holds an Engram memory that was saved apart from its base, and vLLM needs a whole save. Make one "

@@ -3,6 +3,7 @@
 Release 3 itself wrote `fixtures/release_3`; only the paths in it were made relative. Never write those files again.
 """
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -90,9 +91,41 @@ def test_a_prepared_trainer_resumes(values, tmp_path, name):
 
     from engram.hf import from_pretrained, prepare_trainer
 
-    model = from_pretrained(name, is_trainable=True)
+    model, checkpoint = from_pretrained(name, is_trainable=True), shutil.copytree(name, tmp_path / "checkpoint")
     settings = {"max_steps": 4, "learning_rate": 0.01, "weight_decay": 0.5, "adam_epsilon": 1e-3}
     args = TrainingArguments(tmp_path, use_cpu=True, report_to=[], save_strategy="no", **settings)
     trainer = Trainer(model, args, train_dataset=[{"input_ids": ids, "labels": ids} for ids in values["ids"]])
-    prepare_trainer(trainer).train(resume_from_checkpoint=name)
+    prepare_trainer(trainer)
+    if name == "trainer_lora":
+        with pytest.raises(ValueError, match=r"from_pretrained\(folder\).save_pretrained\(folder\)"):
+            trainer.train(str(checkpoint))
+        from_pretrained(checkpoint).save_pretrained(checkpoint)
+    trainer.train(str(checkpoint))
     assert_logits(model, values["ids"], values[f"hf_{name}_finished"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_an_adapter_can_be_saved_again(values, tmp_path, name):
+    from engram.hf import from_pretrained
+
+    model = from_pretrained(name)
+    if name == "ia3":
+        with pytest.raises(ValueError, match=r"IA3 would lack the Engram memory.*merge_and_unload"):
+            model.save_pretrained(tmp_path)
+        model = model.merge_and_unload()
+    model.save_pretrained(tmp_path)
+    again = from_pretrained(tmp_path / "second" if name == "named" else tmp_path)
+    assert_logits(again, values["ids"], values[f"hf_{name}"])
+
+
+@pytest.mark.slow
+def test_an_adapter_that_was_not_active_opens_with_the_memory_too(values):
+    from engram.hf import from_pretrained
+
+    first, second = (from_pretrained("named", adapter_name=name).state_dict() for name in ("first", "second"))
+    key = "base_model.model.model.layers.1.{}.weight"
+    table = key.format("engram.lora_memory.{}.table")
+    assert torch.equal(first[table.format("first")], second[table.format("second")])
+    saved = load_file("named/first/adapter_model.safetensors")[key.format("self_attn.q_proj.lora_B")]
+    assert torch.equal(first[key.format("self_attn.q_proj.lora_B.first")], saved)

@@ -1,7 +1,7 @@
 """Reading the memory of a folder from `engram.hf`, without transformers and without its base model.
 
-A whole model has its `Record` in config.json, and the layers among its weights. Any other save has it in engram.json,
-which names a file of the layers by its checksum.
+A whole model has its `Record` in config.json, and the layers among its weights. So has an adapter, in its two files.
+`save_engram` puts it in engram.json, which names a file of the layers by its checksum.
 """
 
 import hashlib
@@ -23,7 +23,8 @@ from engram.offload.mapped import map_table
 from engram.offload.quantizing import quantize_as_saved
 
 INDEX, INDEX_VERSION = "engram.json", 2  # 2 adds packed tables. A folder that has none says 1.
-MODEL_CONFIG, MODEL_TYPE, RECORD, RECORD_VERSION = "config.json", "engram_gate", "added_engram", 3
+MODEL_CONFIG, MODEL_TYPE, RECORD, RECORD_VERSION = "config.json", "engram_gate", "added_engram", 4
+ADAPTER_CONFIG, ADAPTER_TYPE, ADAPTER_PART = "adapter_config.json", "ENGRAM_LORA", "lora_memory"
 LAYER_KEY = re.compile(r"(?:^|\.)(\d+)\.engram\.(.+)")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -53,7 +54,13 @@ class Saved(NamedTuple):
 
 
 def holds_memory(locate: Locate) -> bool:
-    return RECORD in _model_fields(locate) or find(locate, INDEX) is not None
+    return RECORD in _model_fields(locate) or any(find(locate, name) for name in (INDEX, ADAPTER_CONFIG))
+
+
+def holds_old_adapter(locate: Locate) -> bool:
+    """Whether the adapter belongs with the engram.json beside it. Release 3 marked it; 2 had no fingerprint."""
+    config, index = (read_json(path) if (path := find(locate, name)) else {} for name in (ADAPTER_CONFIG, INDEX))
+    return bool(index) and "memory" not in config and ("engram_replaced" in config or "fingerprint" not in index)
 
 
 def holds_model(locate: Locate, variant: str | None = None) -> bool:
@@ -78,10 +85,13 @@ def find(locate: Locate, name: str) -> Path | None:
 def base_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """The base's own config, from any model's config.json."""
     own = {key: value for key, value in fields.items() if key != RECORD}
-    if fields.get("model_type") == MODEL_TYPE:
-        record = fields[RECORD]
+    record = fields.get(RECORD) or {}
+    if "base_model_type" in record and (fields.get("model_type") == MODEL_TYPE or "transformers_weights" in fields):
         own = {key: value for key, value in own.items() if key not in ("auto_map", "transformers_weights")}
-        own |= {"model_type": record["base_model_type"], "architectures": [record["base_class"]]}
+        own |= {
+            "model_type": record["base_model_type"],
+            "architectures": [record["base_class"]] if "base_class" in record else None,
+        }
         own |= {"auto_map": record["base_auto_map"]} if record.get("base_auto_map") else {}
     return own
 
@@ -90,10 +100,12 @@ def read_memory(folder: object, locate: Locate, variant: str | None = None) -> S
     """Large tensors are mapped, not read."""
     fields, index = _model_fields(locate), find(locate, INDEX)
     is_whole = RECORD in fields and (index is None or holds_model(locate, variant))
+    if find(locate, ADAPTER_CONFIG) and not holds_model(locate, variant) and not holds_old_adapter(locate):
+        saved = _read_adapter(folder, locate)
     # A model that was built from another's config has its record, and no memory.
-    if is_whole and ((saved := _read_whole(folder, locate, fields, variant)).tensors or index is None):
+    elif is_whole and ((saved := _read_whole(folder, locate, fields, variant)).tensors or index is None):
         if index is not None:
-            beside = _read_indexed(index, locate)
+            beside = read_indexed(locate)
             keys = saved.tensors.keys()
             if keys != beside.tensors.keys() or not all(saved.tensors[key].equal(beside.tensors[key]) for key in keys):
                 raise ValueError(
@@ -102,7 +114,7 @@ def read_memory(folder: object, locate: Locate, variant: str | None = None) -> S
                 )
             saved = saved._replace(record=saved.record._replace(fingerprint=beside.record.fingerprint))
     elif index is not None:
-        saved = _read_indexed(index, locate)
+        saved = read_indexed(locate)
     elif fields:
         raise FileNotFoundError(
             f"{folder} holds a model with no Engram memory on record. If release 1 of engram-gate saved it, call "
@@ -150,9 +162,8 @@ def open_saved_layer(folder: object, locate: Locate, layer_id: int, table: str, 
         raise ValueError(f"block {layer_id} of {folder} has two layers, Qwen's and an added one. Use from_pretrained.")
     for subfolder in ("", *saved.record.fingerprint.get("adapters", ())):
         path = find(locate, os.path.join(subfolder, "adapter_model.safetensors"))
-        for key, tensor in (_mapped(path) if path else {}).items():
-            match = LAYER_KEY.search(key)
-            if match and not tensor.equal(saved.tensors.get(".".join(match.groups()), tensor.new_empty(0))):
+        for key in SavedTensors.of_file(path) if path else ():
+            if re.search(rf"\.engram\..*\b(?!{ADAPTER_PART})(lora|ia3)_", key):
                 raise ValueError(f"{folder} has an adapter inside its layers, as {key}. Merge it, and save again.")
 
     def dtype_for(name: str, own: torch.dtype) -> torch.dtype:
@@ -214,18 +225,45 @@ def _model_fields(locate: Locate) -> dict[str, Any]:
     return read_json(path) if (path := find(locate, MODEL_CONFIG)) else {}
 
 
-def _read_whole(folder: object, locate: Locate, fields: dict[str, Any], variant: str | None) -> Saved:
+def check_record(record: dict[str, Any], folder: object) -> None:
+    try:
+        _check_version(record.get("format_version", 2), RECORD_VERSION)
+        _parse(record)
+    except ValueError as error:
+        raise ValueError(f"{folder}/{MODEL_CONFIG}: {error}") from None
+
+
+def whole_record(fields: dict[str, Any]) -> tuple[EngramConfig, Record]:
+    """From a config.json that `check_record` has passed."""
     text = fields.get("text_config") or fields
     in_release_2 = {
         "model_type": base_fields(fields).get("model_type", ""),
         "blocks": text.get("num_hidden_layers") or text.get("n_layer") or 0,
         "base_dtype": f"torch.{fields.get('dtype')}",
     } | ({"base_vocab_size": text["vocab_size"]} if "vocab_size" in text else {})
-    try:
-        _check_version(fields[RECORD].get("format_version", 2), RECORD_VERSION)
-        config, record = _parse(in_release_2 | fields[RECORD])
-    except ValueError as error:
-        raise ValueError(f"{folder}/{MODEL_CONFIG}: {error}") from None
+    return _parse(in_release_2 | fields[RECORD])
+
+
+def _read_adapter(folder: object, locate: Locate) -> Saved:
+    fields = read_json(locate(ADAPTER_CONFIG))
+    if fields.get("peft_type") != ADAPTER_TYPE:
+        raise FileNotFoundError(f"{folder} holds an adapter with no Engram memory. Its base may have one.")
+    config, stated = EngramConfig.from_dict(fields.get("memory", {})), fields.get("memory_record", {})
+    trainable = [f"{i}.table." for i in config.layer_ids] if stated.get("table_only") else [""]
+    path, keys = locate("adapter_model.safetensors"), {}
+    # A base's own weight comes first, so that its copy in `modules_to_save` replaces it.
+    for key in sorted(SavedTensors.of_file(path), key=lambda key: ".original_module." not in key):
+        name = re.sub(rf"\b({ADAPTER_PART}|original_module|base_layer)\.", "", key)
+        if (match := LAYER_KEY.search(name)) and "lora_" not in name:
+            keys[".".join(match.groups())] = key
+    tensors = {name: _mapped(path, [key])[key] for name, key in keys.items()}
+    tables = {i: (path, keys[f"{i}.table.weight"]) for i in config.layer_ids if f"{i}.table.weight" in keys}
+    return Saved(config, parse_record(stated.get("base", {}))._replace(trainable=trainable), tensors, tables)
+
+
+def _read_whole(folder: object, locate: Locate, fields: dict[str, Any], variant: str | None) -> Saved:
+    check_record(fields[RECORD], folder)
+    config, record = whole_record(fields)
     stem = "" if variant is None else f".{variant}"
     if single := find(locate, f"model{stem}.safetensors"):  # as in transformers, it goes before an index
         files = SavedTensors.of_file(single)
@@ -237,8 +275,9 @@ def _read_whole(folder: object, locate: Locate, fields: dict[str, Any], variant:
     return Saved(config, record, tensors, tables)
 
 
-def _read_indexed(index: Path, locate: Locate) -> Saved:
+def read_indexed(locate: Locate) -> Saved:
     """Takes no lock, since the folder may be read-only. If a save removes the weights meanwhile, it starts again."""
+    index = locate(INDEX)
     while True:
         with index.open("rb") as file:  # while it is open, no later index can get its inode
             try:
@@ -277,15 +316,19 @@ def _mapped(path: Path, keys: list[str] | None = None) -> dict[str, Tensor]:
 
 def _parse(fields: dict[str, Any]) -> tuple[EngramConfig, Record]:
     config = EngramConfig.from_dict(fields.get("config", {}))
-    stated = {key: fields[key] for key in Record._fields if key in fields}
-    _check_types(stated, {key: type(getattr(Record(), key)) for key in stated})
     record = Record(base_vocab_size=config.vocab_size)
     # Release 2's three flags.
     if fields.get("base_frozen"):
         record = record._replace(base_trainable=[])
     if fields.get("table_only") or fields.get("memory_frozen"):
         record = record._replace(trainable=[f"{i}.table." for i in config.layer_ids if fields.get("table_only")])
-    return config, record._replace(**stated)
+    return config, parse_record(fields, record)
+
+
+def parse_record(fields: dict[str, Any], defaults: Record = Record()) -> Record:  # noqa: B008
+    stated = {key: fields[key] for key in Record._fields if key in fields}
+    _check_types(stated, {key: type(getattr(defaults, key)) for key in stated})
+    return defaults._replace(**stated)
 
 
 def _check_version(version: Any, newest: int) -> None:

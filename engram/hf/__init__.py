@@ -5,22 +5,24 @@ import importlib.util
 if importlib.util.find_spec("transformers") is None:
     raise ImportError("engram.hf needs transformers: pip install transformers")
 
-from engram.hf import auto
+from engram.hf import auto, peft_config
 from engram.hf.adding import add_engram, remove_engram
 from engram.hf.hooks import disable_engram
 from engram.hf.loading import from_pretrained, load_engram
+from engram.hf.peft_config import EngramLoraConfig
 from engram.hf.qwen import fuse
 from engram.hf.saving import save_engram
 from engram.hf.teaching import forget, teach
 from engram.hf.training import prepare_trainer
 
 auto.register()
-if importlib.util.find_spec("peft") is not None:
-    from engram.hf import peft_model
+if peft_config.HAS_PEFT:
+    from engram.hf import peft_method
 
-    peft_model.wrap_methods()
+    peft_method.register()
 
 __all__ = [
+    "EngramLoraConfig",
     "add_engram",
     "disable_engram",
     "forget",

@@ -1,18 +1,17 @@
 """`add_engram` and `remove_engram`."""
 
 import dataclasses
-import gc
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from engram import validation
 from engram.checkpoint.saved_memory import DTYPES
 from engram.config import EngramConfig
-from engram.hf import hooks, model_class
+from engram.hf import hooks, model_class, peft_config, weights
 from engram.hf.decoder import Decoder, check_fit, find_decoder, find_model, placement
 from engram.modules.layer import Engram
 from engram.vocabulary import compress_vocabulary
@@ -34,7 +33,8 @@ def add_engram(
     The layers start as the identity, whatever `config.zero_init` says. On an error the model is left as it was.
 
     Args:
-        model: a transformers decoder, or a `PeftModel` around one. Distribute or compile it afterwards.
+        model: a transformers decoder, which then owns the memory. If it has an adapter, the active one does.
+            Distribute or compile it afterwards.
         config: its `vocab_size` is the model's or, with a tokenizer, may be the tokenizer's.
         tokenizer: turns the vocabulary map on, and goes into every save.
         freeze_base: train only what is added. peft's adapters are left as they are.
@@ -65,30 +65,54 @@ def add_engram(
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer)
     if (freeze_base or table_only) and not hasattr(decoder.model, "peft_config"):
         decoder.model.requires_grad_(False)
-    hooks.attach(decoder, layers, tokenizer)
-    model_class.adopt(decoder.model)
+    give(model, decoder, layers, tokenizer)
     return model
 
 
 def remove_engram(model: Model) -> Model:
     """Take the memory out, in place, and return the model. Weights that `add_engram` froze stay frozen."""
-    hooks.detach(model)
-    model_class.release(find_model(model))
+    base, sites = find_model(model), weights.sites_of(model).values()
+    if not hooks.is_watched(base) or not weights.find_layers(model):
+        raise ValueError("model must have layers from add_engram, but has none")
+    if any(hasattr(site, "modules_to_save") for site in sites):
+        raise ValueError("model's Engram layers are in peft's modules_to_save. Call its unload first.")
+    if hasattr(base, "peft_config"):
+        _adapters().remove_from_adapters(model)
+    if not any(map(peft_config.owns_memory, getattr(base, "peft_config", {}).values())):
+        hooks.detach(base)
+        model_class.release(base)
     return model
 
 
+def give(model: nn.Module, decoder: Decoder, layers: list[Engram], tokenizer: Any) -> None:
+    """To the active adapter, or else to the model. Which of the two owns a memory never changes."""
+    if hasattr(decoder.model, "peft_config"):
+        _adapters().add_to_adapter(model, decoder, layers)
+    else:
+        hooks.attach(decoder, layers)
+    if tokenizer is not None:
+        hooks.find_state(model).tokenizer = tokenizer
+    if not hasattr(decoder.model, "peft_config"):
+        model_class.adopt(decoder.model)
+
+
 def vacant_decoder(model: nn.Module) -> Decoder:
-    if any(isinstance(module, Engram) for module in find_model(model).modules()):
+    base = find_model(model)
+    owned = {layer for each in base.modules() for layer in getattr(each, "lora_memory", {}).values()}
+    if any(isinstance(each, Engram) and each not in owned for each in base.modules()) or owned & {*_active(model)}:
         raise ValueError("model already has Engram layers. Start again from the base model, or call remove_engram.")
-    _refuse_part(find_model(model))
     return find_decoder(model)
 
 
-def _refuse_part(model: PreTrainedModel) -> None:
-    """The whole model would save as its bare base. A module doesn't know its parent, so only a search can tell."""
-    for other in gc.get_objects() if model.base_model is model else ():
-        if issubclass(type(other), PreTrainedModel) and other is not model and model in other.modules():
-            raise ValueError(f"model must be the whole {type(other).__name__}, but got its {type(model).__name__}")
+def _active(model: nn.Module) -> list[Engram]:
+    return weights.find_layers(model) if hooks.is_watched(model) else []
+
+
+def _adapters() -> Any:
+    peft_config.require_peft()
+    from engram.hf import adapters
+
+    return adapters
 
 
 def _start_from_empty_table(layer: Engram) -> None:

@@ -3,12 +3,13 @@
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from engram.checkpoint.saved_memory import MODEL_TYPE, base_fields, read_memory
-from engram.hf import adapters, base_model
-from engram.hf.loading import load_whole
-from engram.hf.model_class import LOADERS
+from engram.checkpoint.saved_memory import MODEL_TYPE, RECORD, base_fields, check_record
+from engram.hf import base_model
+from engram.hf.model_class import config_with_memory, read_config, with_memory
+from engram.hf.model_config import LOADERS, as_live, states_memory
 
 
 class _Installed:
@@ -18,50 +19,37 @@ class _Installed:
 
 
 class EngramModelConfig(_Installed, PreTrainedConfig):
-    """A whole save's config.json: the base's fields, and the memory's under `added_engram`."""
+    """Gives the base's own config, with its memory. It stands in for one with code that is not yet trusted."""
 
     model_type = MODEL_TYPE
 
-    def __post_init__(self, **kwargs: Any) -> None:
-        super().__post_init__(**kwargs)
-        # It has dropped what it took for settings of `generate`, but a base may have a `top_k` or `use_cache` field.
-        for key in kwargs.keys() & vars(GenerationConfig()).keys():
-            vars(self).setdefault(key, kwargs[key])
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        fields = as_live(config_dict)
+        if fields.get("model_type") not in CONFIG_MAPPING or "auto_map" in fields:
+            return super().from_dict(config_dict, **kwargs)
+        check_record(fields.get(RECORD, {}), kwargs.get("name_or_path"))
+        return config_with_memory(CONFIG_MAPPING[fields["model_type"]]).from_dict(fields, **kwargs)
 
     def base_config(self) -> PreTrainedConfig:
-        return base_model.build_config(
-            base_fields(self.to_dict()), str(self.name_or_path), {"trust_remote_code": False}
-        )
-
-    def get_text_config(self, *args: Any, **kwargs: Any) -> PreTrainedConfig:
-        is_nested = isinstance(vars(self).get("text_config"), dict)
-        return self.base_config().get_text_config(*args, **kwargs) if is_nested else self
+        fields = base_fields(self.to_dict())
+        return base_model.build_config(fields, str(self.name_or_path), {"trust_remote_code": False})
 
 
 class _Loader(_Installed):
-    """Gives the base's own class, with its memory."""
+    """What a save's `architectures` and `auto_map` name. It gives a subclass of the base's own class."""
 
     config_class = EngramModelConfig
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, config: Any = None, **kwargs: Any) -> Any:
-        name = str(pretrained_model_name_or_path)
-        options = {key: value for key, value in kwargs.items() if key != "_from_auto"}
-        if not isinstance(config, PreTrainedConfig):
-            hub = {key: kwargs[key] for key in (*base_model.HUB_OPTIONS, "revision", "subfolder") if key in kwargs}
-            config = EngramModelConfig.from_pretrained(config or name, **hub)
-        for key in ("attn_implementation", "experts_implementation"):  # `AutoConfig` took these, and saves neither
-            if (chosen := getattr(config, f"_{key}", None)) is not None:
-                options.setdefault(key, chosen)
-        saved = read_memory(name, adapters.locate_in(name, options), options.get("variant"))
-        auto = next(auto for auto, loader in LOADERS.items() if loader == cls.__name__)
-        as_saved = config.architectures == [cls.__name__] and hasattr(transformers, saved.record.base_class)
-        kind = getattr(transformers, saved.record.base_class if as_saved else auto)
-        return load_whole(name, saved, kind, base_fields(config.to_dict()), options)
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
+        return load_whole(pretrained_model_name_or_path, kwargs, cls.__name__)
 
     @classmethod
     def _from_config(cls, config: Any, **kwargs: Any) -> Any:
-        raise ValueError("from_config can't build a saved memory. Build config.base_config(), and call add_engram.")
+        name, options = str(config.name_or_path), {"trust_remote_code": None}
+        config = read_config(config.to_dict(), name, options)
+        return _model_class(config, name, options, cls.__name__)._from_config(config, **kwargs)
 
 
 class EngramModel(_Loader): ...
@@ -74,6 +62,35 @@ class EngramForImageTextToText(_Loader): ...
 
 
 class EngramForSequenceClassification(_Loader): ...
+
+
+def load_whole(name: Any, options: dict[str, Any], loader: str | None = None) -> Any:
+    """With the head of `loader`. By default, and if that is the saved one, with the very class that was saved."""
+    config = options.pop("config", None)
+    if not isinstance(config, PreTrainedConfig):
+        config = read_config(base_model.fields_in(config or name, options), str(name), options)
+    elif isinstance(config, EngramModelConfig):
+        for key in ("attn_implementation", "experts_implementation"):  # `AutoConfig` took these, and saves neither
+            if (chosen := getattr(config, f"_{key}", None)) is not None:
+                options.setdefault(key, chosen)
+        config = read_config(config.to_dict(), str(name), options)
+    return _model_class(config, str(name), options, loader).from_pretrained(name, config=config, **options)
+
+
+def _model_class(config: Any, name: str, options: dict[str, Any], loader: str | None) -> Any:
+    fields = config.to_dict()
+    (saved, *_), parent = fields.get("architectures") or [None], vars(type(config)).get("without_memory", type(config))
+    auto = next((auto for auto, each in LOADERS.items() if each == (loader or saved)), "AutoModelForCausalLM")
+    code = getattr(config, "auto_map", {}).get(auto)
+    if code and (options.get("trust_remote_code") or config._auto_class):
+        hub = {key: options[key] for key in (*base_model.HUB_OPTIONS, "revision") if key in options}
+        kind: Any = get_class_from_dynamic_module(code, name, **hub)
+        kind.register_for_auto_class(auto)
+    else:
+        kind = getattr(transformers, fields.get(RECORD, {}).get("base_class", ""), None)
+        if loader not in (None, saved) or getattr(kind, "config_class", None) is not parent:
+            kind = getattr(transformers, auto)._model_mapping[parent]
+    return with_memory(kind) if states_memory(config) else kind
 
 
 def register() -> None:

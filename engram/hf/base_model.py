@@ -1,6 +1,7 @@
 """The base of a save: its fingerprint, loading it by name, and telling whether that gave the same one."""
 
 import json
+import os
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import CONFIG_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module, resolve_trust_remote_code
 from transformers.utils import cached_file, extract_commit_hash
 
-from engram.checkpoint.saved_memory import DTYPES, LAYER_KEY, MODEL_CONFIG, Record, base_fields
+from engram.checkpoint.files import Locate, locator_for
+from engram.checkpoint.saved_memory import DTYPES, LAYER_KEY, MODEL_CONFIG, Record, base_fields, find
 from engram.hf import weights
 from engram.hf.decoder import find_model
 
@@ -21,10 +23,39 @@ _NOT_THE_MODELS = ("transformers_version", "dtype", "use_cache", "distributed_co
 _PIECE = 1 << 17  # values, so that a cast stays in the cache
 
 
-def fingerprint(model: nn.Module, name: str, state_dict: Mapping[str, Tensor] | None) -> dict[str, Any]:
-    """Of the base as it is now, and how to load it so. Without a gathered `state_dict`, all ranks must call it."""
-    base = find_model(model)
-    config = {key: value for key, value in base.config.to_diff_dict().items() if key not in _NOT_THE_MODELS}
+def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that choose a folder's files."""
+    return {key: options[key] for key in (*HUB_OPTIONS, "revision", "subfolder") if options.get(key)}
+
+
+def locate_in(name: Any, options: Mapping[str, Any]) -> Locate:
+    """The files of a folder or a Hub id."""
+    chosen = hub_options(options)
+    subfolder, locate = chosen.pop("subfolder", ""), locator_for(name, **chosen)
+    return lambda file: locate(os.path.normpath(os.path.join(subfolder, file)))
+
+
+def fields_in(name: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Of its config.json."""
+    return PreTrainedConfig.get_config_dict(name, **hub_options(options))[0]
+
+
+def tokenizer_in(name: Any, config: PreTrainedConfig, options: Mapping[str, Any]) -> Any:
+    """Only so that the next save has it too. The memory doesn't need it, so a folder that has lost it still loads."""
+    try:
+        if find(locate_in(name, options), "tokenizer_config.json"):
+            trust = bool(options.get("trust_remote_code"))
+            return AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=trust, **hub_options(options))
+    except ValueError:  # it has code of its own
+        pass
+    return None
+
+
+def identify(base: PreTrainedModel, name: str) -> dict[str, Any]:
+    """How to load the base as it is now, from `name`."""
+    config = {
+        key: value for key, value in base_fields(base.config.to_diff_dict()).items() if key not in _NOT_THE_MODELS
+    }
     options = {"attn_implementation": "eager"} if base.config._attn_implementation == "eager" else {}
     try:
         named = named_fields(name, local_files_only=True)
@@ -34,14 +65,21 @@ def fingerprint(model: nn.Module, name: str, state_dict: Mapping[str, Tensor] | 
         named = {}
     if config.get("quantization_config") and not named.get("quantization_config"):
         options["quantization_config"] = config.pop("quantization_config")
-    state = weights.state_of(base, model, state_dict)
+    return {"options": options, "config": config, "named_config": _of_config(named)}
+
+
+def fingerprint(model: nn.Module, name: str) -> dict[str, Any]:
+    """`identify`, with a checksum of each weight, and the names of any adapters. All ranks must call it."""
+    base = find_model(model)
+    state = base.state_dict(keep_vars=True)
     # ZeRO-3 gathers no frozen weight.
     keys, known = {name: key for name, key in weights.base_keys(state).items() if state[key].numel()}, {}
     for key in keys.values():
         if state[key] not in known:  # tied weights are read once
             known[state[key]] = checksum(weights.whole(state[key], base, key))
     checksums = {name: known[state[key]] for name, key in keys.items()}
-    return {"options": options, "config": config, "named_config": _of_config(named), "weights": checksums}
+    adapters = dict.fromkeys(getattr(base, "peft_config", ()), "")
+    return identify(base, name) | {"weights": checksums, "adapters": adapters}
 
 
 def checksum(tensor: Tensor, dtype: torch.dtype | None = None) -> str:
@@ -54,7 +92,7 @@ def checksum(tensor: Tensor, dtype: torch.dtype | None = None) -> str:
 
 def named_fields(name: str, **options: Any) -> dict[str, Any]:
     """The config of the base that `name` holds."""
-    return base_fields(PreTrainedConfig.get_config_dict(name, **options)[0])
+    return base_fields(fields_in(name, options))
 
 
 def build_config(fields: dict[str, Any], name: str, options: Mapping[str, Any]) -> PreTrainedConfig:
@@ -69,10 +107,16 @@ def build_config(fields: dict[str, Any], name: str, options: Mapping[str, Any]) 
     return kind.from_dict(fields)
 
 
-def load(name: str, kind: Any, config: PreTrainedConfig, **options: Any) -> Any:
-    """What `kind.from_pretrained` gives, with no report of a memory's tensors, if the folder has any."""
+def with_options(config: PreTrainedConfig, options: dict[str, Any]) -> PreTrainedConfig:
+    """Move those that name a field into it. transformers does this only to a config that it reads itself."""
     for key in [key for key in options if hasattr(config, key) and "dtype" not in key and "quantization" not in key]:
-        setattr(config, key, options.pop(key))  # transformers does this only to a config that it reads itself
+        setattr(config, key, options.pop(key))
+    return config
+
+
+def load(name: str, kind: Any, config: PreTrainedConfig, **options: Any) -> Any:
+    """The base alone, with no report of a memory's tensors, if the folder has any."""
+    with_options(config, options)
     has_code = options.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if issubclass(kind, PreTrainedModel) and (has_code or not type(config).__module__.startswith("transformers.")):
         kind = transformers.AutoModelForCausalLM  # what is on record is only the parent of its class
@@ -102,10 +146,30 @@ def load_by_name(record: Record, name: str, **options: Any) -> Any:
         raise FileNotFoundError(f"{name} holds no model")
     if stated.get("named_config") not in (None, _of_config(fields)):
         raise ValueError(f"its {MODEL_CONFIG} has changed")
-    if stated:  # the fingerprint then names such weights
+    if stated:  # the fingerprint then names such weights, or an adapter holds them
         options["ignore_mismatched_sizes"] = True
     config = options.pop("config", None) or build_config(stated.get("config", fields), name, options)
     return load(name, class_of(record), config, **options)
+
+
+def check(model: nn.Module, folder: str, record: Record, options: Mapping[str, Any]) -> None:
+    """Refuse a base that was loaded with `options`, unless it has the fingerprint's weights, or there is none."""
+    found = differing(find_model(model), record) if record.fingerprint else set()
+    if found and options.keys() & {"dtype", "torch_dtype", "quantization_config"}:  # these lose the exact values
+        hub = {key: options[key] for key in (*HUB_OPTIONS, "trust_remote_code") if key in options}
+        if "quantization_config" in record.fingerprint["options"]:  # only the same quantisation gives the same codes
+            found &= differing(load_by_name(record, record.base_name, **hub), record, True)
+        else:
+            found &= differing_in_files(record, record.base_name, **hub)
+    if found:
+        raise another_base(folder, record, f"{len(found)} weights differ, such as {min(found)}")
+
+
+def another_base(folder: str, record: Record, cause: object) -> ValueError:
+    return ValueError(
+        f"{folder} was saved from another base than {record.base_name} loads now: {cause}. Load the right base, "
+        "or another on purpose, and call load_engram(base, folder)."
+    )
 
 
 def differing(base: PreTrainedModel, record: Record, only_shared: bool = False) -> set[str]:

@@ -23,7 +23,7 @@ class Decoder(NamedTuple):
     model: PreTrainedModel
     entry: nn.Module  # the innermost module around the blocks that is called with `input_ids`
     blocks: nn.ModuleList
-    token_shape: tuple[int, ...]  # of one token's hidden states
+    token_shape: Any  # of one token's hidden states, if the model has run
     vocab_size: int
 
 
@@ -63,8 +63,7 @@ def find_decoder(wrapped: Any) -> Decoder:
     embeddings = embedding_weight(model)
     device = _running_device(model.get_input_embeddings(), embeddings.device)
 
-    names = path.split(".")
-    around = [model.get_submodule(".".join(names[:depth])) for depth in range(len(names))]
+    around = _around(model, path)
     args, kwargs = _first_block_arguments(model, around, blocks[0], device)
     if _PROBE_KEYWORD not in kwargs:
         raise _unsupported(model, "it doesn't pass keyword arguments on to its blocks")
@@ -76,9 +75,26 @@ def find_decoder(wrapped: Any) -> Decoder:
     return Decoder(model, around[kwargs[_PROBE_KEYWORD]], blocks, tuple(hidden_states.shape[2:]), len(embeddings))
 
 
+def stated_decoder(model: PreTrainedModel, levels: int | None) -> Decoder:
+    """`find_decoder` for a model that can't run yet. Its entry lies `levels` above the module that holds the blocks.
+
+    By default that is the innermost model with the whole config: a multimodal one's text part gets no ids.
+    """
+    path, blocks = find_blocks(model)
+    around = _around(model, path)
+    whole = [each for each in around if getattr(each, "config", None) is model.config]
+    entry = whole[-1] if levels is None else around[max(len(around) - 1 - levels, 0)]
+    return Decoder(model, entry, blocks, None, model.config.get_text_config().vocab_size)
+
+
+def _around(model: PreTrainedModel, path: str) -> list[nn.Module]:
+    names = path.split(".")
+    return [model.get_submodule(".".join(names[:depth])) for depth in range(len(names))]
+
+
 def check_fit(decoder: Decoder, config: EngramConfig, vocab_size: int) -> None:
     streams, width = config.hc_mult, config.hidden_size
-    if decoder.token_shape not in ((streams, width), (streams * width,)):
+    if decoder.token_shape not in (None, (streams, width), (streams * width,)):
         raise ValueError(
             f"the model's width is {' × '.join(map(str, decoder.token_shape))}, but Engram has hidden_size={width} "
             f"and hc_mult={streams}"
@@ -101,8 +117,8 @@ def find_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cache | None:
     return None
 
 
-def placement(block: nn.Module) -> tuple[torch.device, torch.dtype]:
-    """The device and dtype of most of the block's weights, quantized ones aside."""
+def placement(block: nn.Module, off_meta: str = "meta") -> tuple[torch.device, torch.dtype]:
+    """The device and dtype of most of the block's weights, quantized ones aside. `off_meta` is for empty ones."""
     sizes: Counter[tuple[torch.device, torch.dtype]] = Counter()
     for parameter in block.parameters():
         if parameter.is_floating_point() and parameter.itemsize > 1:
@@ -110,14 +126,16 @@ def placement(block: nn.Module) -> tuple[torch.device, torch.dtype]:
     if not sizes:
         raise ValueError("the blocks in layer_ids must have floating-point weights")
     device, dtype = sizes.most_common(1)[0][0]
-    return _running_device(block, device), dtype
+    return _running_device(block, device, off_meta), dtype
 
 
-def _running_device(module: nn.Module, device: torch.device) -> torch.device:
+def _running_device(module: nn.Module, device: torch.device, off_meta: str = "meta") -> torch.device:
     """accelerate keeps an offloaded weight on meta, and brings it to its hook's device for each call."""
     hooks = (getattr(each, "_hf_hook", None) for each in module.modules()) if device.type == "meta" else ()
     devices = (getattr(hook, "execution_device", None) for each in hooks for hook in getattr(each, "hooks", [each]))
-    device = torch.device(next((each for each in devices if each is not None), device))
+    device = torch.device(
+        next((each for each in devices if each is not None), off_meta if device.type == "meta" else device)
+    )
     if device.type == "meta":
         raise ValueError(f"model must have its weights, but those of its {type(module).__name__} are on meta")
     return device

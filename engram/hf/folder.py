@@ -42,7 +42,9 @@ def write_folder(
             }
             index.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
             shutil.copymode(index, weights)  # safetensors ignores the umask
-            for path in map(Path, () if tokenizer is None else tokenizer.save_pretrained(drafts)):
+            for path in map(
+                Path, () if tokenizer is None or has_tokenizer(folder) else tokenizer.save_pretrained(drafts)
+            ):
                 if path.is_file():
                     _publish(path, folder / path.relative_to(drafts))
             _publish(weights, folder / weights_name(checksum))
@@ -52,6 +54,11 @@ def write_folder(
         for path in folder.iterdir():
             if _WEIGHTS.fullmatch(path.name) and path.name != weights_name(checksum):
                 path.unlink()
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """One that is there is the user's, and may have changed since `add_engram`."""
+    return any((folder / name).exists() for name in ("tokenizer_config.json", "tokenizer.json"))
 
 
 def _pack(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -7,87 +7,125 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import AutoTokenizer
+import transformers
 
-from engram.checkpoint.saved_memory import Record, Saved, build_layer, find, holds_model, read_memory
-from engram.hf import adapters, base_model, hooks, model_class, weights
-from engram.hf.adding import Model, vacant_decoder
+from engram.checkpoint import saved_memory
+from engram.checkpoint.files import Locate, read_json
+from engram.checkpoint.saved_memory import ADAPTER_CONFIG, INDEX, RECORD, Record, Saved, find, holds_model, read_memory
+from engram.hf import auto, base_model, hooks, old_adapters, peft_config, weights
+from engram.hf.adding import Model, give, vacant_decoder
 from engram.hf.decoder import check_fit, embedding_weight, find_model, placement
 
 _FOLDER_OPTIONS = ("revision", "subfolder")
+_HEADS = {"SEQ_CLS": "AutoModelForSequenceClassification", "TOKEN_CLS": "AutoModelForTokenClassification"}
 
 
 def from_pretrained(folder_or_hub_id: str | os.PathLike[str], **kwargs: Any) -> Any:
     """Load a model with its memory, from `save_pretrained`, a `Trainer` checkpoint or `save_engram`.
 
-    If the folder doesn't hold the base, that is loaded by its recorded name, and must be what it was at the save.
-    A folder with an adapter gives a `PeftModel`.
+    If the folder doesn't hold the base, that is loaded by its recorded name. A folder with an adapter gives a
+    `PeftModel`. Otherwise the weights that trained at the save train again, and no others.
 
     Args:
         kwargs: for the base's `from_pretrained`, such as `dtype`. `revision` and `subfolder` choose the memory's
-            folder, and `is_trainable` is peft's.
+            folder, and `is_trainable` and `adapter_name` are peft's.
     """
-    is_trainable, locate = kwargs.pop("is_trainable", False), adapters.locate_in(folder_or_hub_id, kwargs)
-    name, saved = str(folder_or_hub_id), read_memory(folder_or_hub_id, locate, kwargs.get("variant"))
-    record, place = saved.record, _hub_options(kwargs)
-    has_base = holds_model(locate, kwargs.get("variant"))
-    if has_base and not (record.fingerprint and find(locate, adapters.CONFIG)):
-        config = kwargs.pop("config", None)
-        fields = base_model.named_fields(name, **place) if config is None else base_model.base_fields(config.to_dict())
-        return load_whole(name, saved, base_model.class_of(record), fields, kwargs)
-    options = {key: value for key, value in kwargs.items() if key not in _FOLDER_OPTIONS}
-    if has_base:
+    name, is_trainable = str(folder_or_hub_id), kwargs.pop("is_trainable", False)
+    adapter_name = kwargs.pop("adapter_name", None)
+    wants_report, locate = kwargs.get("output_loading_info"), base_model.locate_in(name, kwargs)
+    options, has_base = kwargs | {"output_loading_info": True}, holds_model(locate, kwargs.get("variant"))
+    adapter = read_json(path) if (path := find(locate, ADAPTER_CONFIG)) else None
+    if has_base and adapter:
         raise ValueError(f"{name} holds both a whole model and an adapter. Save each to a folder of its own.")
-    if not record.base_name:
-        raise ValueError(f"{name} doesn't name its base. Load the base, and call load_engram(base, folder).")
-    try:
-        adapter = adapters.check_saved(locate, record)
-        loaded = base_model.load_by_name(record, record.base_name, **options)
-    except (ValueError, FileNotFoundError) as error:
-        raise _another_base(name, record, error) from error
-    model = base = add_saved(loaded[0] if isinstance(loaded, tuple) else loaded, saved, name, place)
-    if adapter is not None:
-        from peft import PeftModel
-
-        subfolder = os.path.join(place.pop("subfolder", ""), adapter[1]).rstrip("/") or None
-        model = PeftModel.from_pretrained(base, name, adapter[0], is_trainable, **place, subfolder=subfolder)
-    if adapter is None or (is_trainable and record.fingerprint):
-        weights.train_as_saved(model, record, "base_trainable")
-    if record.fingerprint:
-        _check_base(base, name, record, options)
-    elif adapter is None and record.base_trainable:
-        warnings.warn(
-            f"{name} is from an earlier release, which kept no fingerprint, and other weights could train beside its "
-            f"memory. They come from {record.base_name}, without that training.",
-            stacklevel=2,
-        )
-    return (model, *loaded[1:]) if isinstance(loaded, tuple) else model
-
-
-def load_whole(name: str, saved: Saved, kind: Any, fields: dict[str, Any], options: dict[str, Any]) -> Any:
-    loaded = base_model.load(name, kind, base_model.build_config(fields, name, options), **options)
-    model = add_saved(loaded[0] if isinstance(loaded, tuple) else loaded, saved, name, options)
-    if saved.record.base_class in [each.__name__ for each in type(model).__mro__]:  # another head has other weights
-        if saved.record.fingerprint:  # `save_engram` wrote here too
-            adapters.check_saved(adapters.locate_in(name, options), saved.record)
-            _check_base(model, name, saved.record._replace(base_name=name), options)
+    if has_base:
+        model, report = _load_whole(name, locate, options)
+    elif old := old_adapters.find_old(name, options, adapter is not None, adapter_name):
+        base, report = _load_base(name, old.saved.record, options)
+        model = old_adapters.load(base, name, old, is_trainable, options, _add_saved)
+    elif adapter:
+        model, report = _load_adapter(name, adapter, adapter_name or "default", is_trainable, options)
+    else:
+        saved = read_memory(name, locate)
+        base, report = _load_base(name, saved.record, options)
+        model = _add_saved(base, saved, name, options)
+        _check_alone(model, name, saved.record, options)
         weights.train_as_saved(model, saved.record, "base_trainable")
-    return loaded
+        if saved.record.base_trainable and not saved.record.fingerprint:
+            warnings.warn(
+                f"{name} is from an earlier release, which kept no fingerprint, and other weights could train beside "
+                f"its memory. They come from {saved.record.base_name}, without that training.",
+                stacklevel=2,
+            )
+    return (model, report) if wants_report else model
 
 
 def load_engram(base: Model, folder: str | os.PathLike[str]) -> Model:
     """Add the saved layers to `base`, in place, and return it. On an error it is left as it was.
 
     `folder` is from `save_engram`, `save_pretrained` or a `Trainer`. Only the memory is taken from it, and any base of
-    the same type and sizes will do.
+    the same type and sizes will do. As with `add_engram`, it becomes part of any active adapter.
 
     Weights keep their saved dtype, unless the base has another dtype than at the save and theirs can't hold it.
     """
-    return add_saved(base, read_memory(folder, adapters.locate_in(folder, {})), folder, {})
+    return _add_saved(base, read_memory(folder, base_model.locate_in(folder, {})), folder, {})
 
 
-def add_saved(model: Model, saved: Saved, folder: Any, options: Mapping[str, Any]) -> Model:
+def _load_whole(name: str, locate: Locate, options: dict[str, Any]) -> Any:
+    fields = base_model.fields_in(name, options)
+    beside = read_memory(name, locate, options.get("variant")) if RECORD not in fields or find(locate, INDEX) else None
+    if RECORD in fields or beside is None:
+        model, report = auto.load_whole(name, dict(options))
+        record = saved_memory.whole_record(fields)[1]
+    else:  # `save_engram` wrote into a base's folder
+        config, record = base_model.build_config(fields, name, options), beside.record
+        base, report = base_model.load(name, base_model.class_of(record), config, **options)
+        model = _add_saved(base, beside, name, options)
+    if beside is not None and beside.record.fingerprint:
+        _check_alone(model, name, beside.record._replace(base_name=name), options)
+    is_saved_head = record.base_class in ("", *(each.__name__ for each in type(model).__mro__))
+    for field in ("trainable", "base_trainable") if is_saved_head else ():
+        weights.train_as_saved(model, record, field)
+    return model, report
+
+
+def _load_adapter(name: str, fields: dict[str, Any], adapter: str, is_trainable: bool, options: dict[str, Any]) -> Any:
+    peft_config.require_peft()
+    from peft import PeftModel
+
+    stated, base_name = fields.get("memory_record", {}).get("base"), fields.get("base_model_name_or_path") or ""
+    if stated:
+        record = saved_memory.parse_record(stated)._replace(base_name=base_name)
+        base, report = _load_base(name, record, options)
+    elif not base_name:
+        raise ValueError(f"{name} doesn't name its base. Load the base, and call PeftModel.from_pretrained.")
+    else:  # a plain adapter, whose base has any memory
+        own = {key: value for key, value in options.items() if key not in _FOLDER_OPTIONS}
+        head = _HEADS.get(fields.get("task_type") or "")
+        load = getattr(transformers, head).from_pretrained if head else lambda name, **own: auto.load_whole(name, own)
+        base, report = load(base_name, **own, revision=fields.get("revision") or "main")
+    model = PeftModel.from_pretrained(base, name, adapter, is_trainable, **base_model.hub_options(options))
+    if stated and stated.get("has_tokenizer"):
+        hooks.find_state(model).tokenizer = base_model.tokenizer_in(name, base.config, options)
+    return model, report
+
+
+def _load_base(name: str, record: Record, options: dict[str, Any]) -> Any:
+    if not record.base_name:
+        raise ValueError(f"{name} doesn't name its base. Load the base, and call load_engram(base, folder).")
+    try:
+        own = {key: value for key, value in options.items() if key not in _FOLDER_OPTIONS}
+        return base_model.load_by_name(record, record.base_name, **own)
+    except (ValueError, FileNotFoundError) as error:
+        raise base_model.another_base(name, record, error) from error
+
+
+def _check_alone(model: Any, name: str, record: Record, options: Mapping[str, Any]) -> None:
+    if adapters := record.fingerprint.get("adapters"):
+        raise base_model.another_base(name, record, f"it had the adapter {min(adapters)!r}, which the folder lacks")
+    base_model.check(model, name, record, options)
+
+
+def _add_saved(model: Model, saved: Saved, folder: Any, options: Mapping[str, Any]) -> Model:
     decoder, record = vacant_decoder(model), saved.record
     try:
         check_fit(decoder, saved.config, record.base_vocab_size)
@@ -103,47 +141,11 @@ def add_saved(model: Model, saved: Saved, folder: Any, options: Mapping[str, Any
     for layer_id in saved.config.layer_ids:
         device, dtype = placement(decoder.blocks[layer_id])
         holds_both = functools.partial(_holding, None if same_dtype else dtype)
-        layers.append(build_layer(saved, layer_id, device, holds_both))
-    hooks.attach(decoder, layers, _tokenizer(model, folder, options) if record.has_tokenizer else None)
-    model_class.adopt(decoder.model)
+        layers.append(saved_memory.build_layer(saved, layer_id, device, holds_both))
+    tokenizer = base_model.tokenizer_in(folder, find_model(model).config, options) if record.has_tokenizer else None
+    give(model, decoder, layers, tokenizer)
     return model
 
 
 def _holding(other: torch.dtype | None, name: str, own: torch.dtype) -> torch.dtype:
     return torch.promote_types(own, other or own)
-
-
-def _check_base(base: Any, name: str, record: Record, options: Mapping[str, Any]) -> None:
-    found = base_model.differing(base, record)
-    if found and options.keys() & {"dtype", "torch_dtype", "quantization_config"}:  # these lose the exact values
-        hub = {key: options[key] for key in (*base_model.HUB_OPTIONS, "trust_remote_code") if key in options}
-        if "quantization_config" in record.fingerprint["options"]:  # only the same quantisation gives the same codes
-            found &= base_model.differing(base_model.load_by_name(record, record.base_name, **hub), record, True)
-        else:
-            found &= base_model.differing_in_files(record, record.base_name, **hub)
-    if found:
-        raise _another_base(name, record, f"{len(found)} weights differ, such as {min(found)}")
-
-
-def _tokenizer(model: nn.Module, folder: Any, options: Mapping[str, Any]) -> Any:
-    """Only so that the next save has it too. The memory doesn't need it, so a folder that has lost it still loads."""
-    try:
-        config, trust = find_model(model).config, bool(options.get("trust_remote_code"))
-        if find(adapters.locate_in(folder, options), "tokenizer_config.json"):
-            return AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=trust, **_hub_options(options)
-            )
-    except ValueError:  # it has code of its own
-        pass
-    return None
-
-
-def _hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: options[key] for key in (*base_model.HUB_OPTIONS, *_FOLDER_OPTIONS) if options.get(key)}
-
-
-def _another_base(name: str, record: Record, cause: object) -> ValueError:
-    return ValueError(
-        f"{name} was saved from another base than {record.base_name} loads now: {cause}. Load the right base, "
-        "or another on purpose, and call load_engram(base, folder)."
-    )

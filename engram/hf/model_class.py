@@ -1,190 +1,241 @@
-"""A model with a memory, and its config, become subclasses of what they were, which save as a kind of their own.
+"""A model that owns a memory is of a subclass that builds it from the config. transformers then saves and loads it.
 
-The subclasses keep their parents' names and modules, by which transformers, peft and TRL look up how to treat a model.
+The subclasses keep their parents' names, by which transformers, peft and TRL look up how to treat a model.
 """
 
 import copy
 import functools
 import inspect
-import json
-import weakref
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-from engram.checkpoint.saved_memory import LAYER_KEY, MODEL_CONFIG, MODEL_TYPE, RECORD, RECORD_VERSION
-from engram.dispatch.routing import is_dtensor
-from engram.hf import adapters, hooks, references, saving, weights
+from engram.checkpoint import saved_memory
+from engram.checkpoint.saved_memory import LAYER_KEY, RECORD, RECORD_VERSION
+from engram.config import EngramConfig
+from engram.hf import base_model, hooks, layout, peft_config, references, saving, weights
+from engram.hf.decoder import check_fit, embedding_weight, stated_decoder
+from engram.hf.model_config import StatesMemory, as_live, states_memory
 
-# As in AutoModelForCausalLM, with the names of the classes that it loads.
-HEADS: dict[str, Any] = {
-    "ForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    "ForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    "ForSequenceClassification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
-    "": modeling_auto.MODEL_MAPPING_NAMES,
-}
-LOADERS = {f"AutoModel{head}": f"Engram{head or 'Model'}" for head in HEADS}
+_cached: Any = functools.cache  # by class, which mypy takes for unhashable
 
-# transformers finds no import inside a `try`, and so doesn't advise `pip install engram`.
-_CODE = '''"""This model has an Engram memory. The package engram-gate loads it."""
 
-try:
-    from engram.hf.auto import *  # noqa: F403
-except ImportError as error:
-    raise ImportError(
-        "This model needs engram-gate 0.3 or later. That is not on PyPI, where `engram` is another project. "
-        "In a clone of engram-gate's repository, run: pip install '.[hf]'"
-    ) from error
-'''
-_KIND = {
-    "model_type": MODEL_TYPE,
-    "auto_map": {
-        key: f"modeling_engram.{name}" for key, name in ({"AutoConfig": "EngramModelConfig"} | LOADERS).items()
-    },
-    # The base's own class would load the weights without the memory. It takes this for a file's name, and shows it.
-    "transformers_weights": "this model has an Engram memory: load it with an Auto class or engram.hf.from_pretrained",
-}
+class WithMemory:
+    """Built from a config that states no memory, it acts as its parent does."""
 
-_OWNERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # the model, by its config's id
+    def post_init(self: Any) -> None:
+        """The end of every model's `__init__`: its blocks are built, and nothing is drawn or loaded yet."""
+        if states_memory(self.config) and not hooks.is_watched(self):  # a head may have built its decoder by AutoModel
+            _build_layers(self)
+        super().post_init()  # type: ignore[misc]
+        # transformers' quantisers leave these alone.
+        self._keep_in_fp32_modules = {*(self._keep_in_fp32_modules or ()), "engram.projection"}
+
+    def _get_dtype_plan(self: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        plan = super()._get_dtype_plan(*args, **kwargs)  # type: ignore[misc]
+        return {name: dtype for name, dtype in plan.items() if name != "engram.projection"}  # the config states its own
+
+    @classmethod
+    def _from_config(cls: Any, config: Any, **kwargs: Any) -> Any:
+        return super()._from_config(_own_part(cls, config), **kwargs)  # type: ignore[misc]
+
+    @classmethod
+    def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        name, config = pretrained_model_name_or_path, kwargs.pop("config", None)
+        if not isinstance(config, PreTrainedConfig):
+            config = read_config(base_model.fields_in(config or name, kwargs), str(name), kwargs)
+        config, locate = copy.deepcopy(_own_part(cls, config)), functools.partial(base_model.locate_in, name, kwargs)
+        config.transformers_weights = None
+        if states_memory(config) and "layout" not in (record := getattr(config, RECORD)):  # releases 2 and 3
+            saved = saved_memory.read_memory(name, locate(), kwargs.get("variant"))
+            record |= {"layout": layout.layout_of(saved.config, saved.tensors), "base_dtype": saved.record.base_dtype}
+        load = super().from_pretrained  # type: ignore[misc]
+        model, report = load(name, *args, config=config, **kwargs | {"output_loading_info": True})
+        del model.config.transformers_weights
+        if states_memory(config):
+            _finish_loading(model, name, kwargs, report)
+        return (model, report) if kwargs.get("output_loading_info") else model
+
+    def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        save = super().save_pretrained  # type: ignore[misc]
+        given = inspect.signature(save).bind(save_directory, *args, **kwargs).arguments
+        if not hooks.is_watched(self) or getattr(self, "_hf_peft_config_loaded", False):  # the second saves an adapter
+            return save(save_directory, *args, **kwargs)
+        if given.get("state_dict") != {}:  # `Trainer`'s stand-in, under DeepSpeed
+            state(self, saving.check_whole(self, given.get("state_dict"), given.get("distributed_checkpoint", False)))
+        writes = getattr(self, "should_save_on_this_rank", bool)(given.get("is_main_process", True))
+        if writes and not os.path.isfile(save_directory):
+            pushing = {key: given[key] for key in ("push_to_hub", "token") if key in given} | given.get("kwargs", {})
+            saving.save_tokenizer(hooks.find_state(self).tokenizer, Path(save_directory), **pushing)
+        return save(save_directory, *args, **kwargs)
+
+    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """`Trainer` resumes with `strict=False`, which would pass over another memory."""
+        given, own = (
+            {key[0] for key in map(LAYER_KEY.search, each) if key} for each in (state_dict, self.state_dict())
+        )
+        if stray := sorted(key.strip(".") for key in given - own):
+            raise RuntimeError(f"state_dict holds another Engram memory than the model's, which has no {stray[0]}")
+        return super().load_state_dict(state_dict, *args, **kwargs)  # type: ignore[misc]
+
+    def add_model_tags(self: Any, tags: Any) -> None:
+        super().add_model_tags(tags)  # type: ignore[misc]
+        if hooks.is_watched(self):
+            references.complete_reference(self)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        if name == "peft_config":  # how peft tells a model of its adapters
+            peft_config.carry_memory(self, value)
+        super().__setattr__(name, value)
 
 
 def adopt(model: Any) -> None:
-    release(model)
-    model.__class__ = _subclass(WithMemory, model.__class__)
-    model.config.__class__ = _subclass(_ConfigWithMemory, model.config.__class__)
-    _OWNERS[id(model.config)] = model
+    """Make the layers that `model` runs its own."""
+    # All that were built from one config share it. A bare decoder may lie under a head, whose saves must state it too.
+    if model.base_model is not model:
+        _copy_config(model)
+    model.__class__ = with_memory(type(model))
+    state(model, saving.tensors_of(model, None, weights.find_layers(model)))
 
 
 def release(model: PreTrainedModel) -> None:
-    """Undo `adopt`. The model gets a config of its own, because all that were built from one share it."""
+    """Undo `adopt`."""
+    if model.base_model is not model:
+        _copy_config(model)
+    vars(model.config).pop(RECORD, None)
+    if isinstance(model.config, StatesMemory) and "Engram" in str(model.config.architectures):
+        model.config.architectures = [type(model).__name__]
+    for each in (*model.modules(), model.config):
+        each.__class__ = vars(type(each)).get("without_memory", type(each))
+
+
+def state(model: Any, tensors: dict[str, torch.Tensor]) -> None:
+    """Write into the config what builds the memory as it is now."""
+    layers = weights.find_layers(model)
+    described = saving.describe(model, layers)._asdict()
+    record = {key: value for key, value in described.items() if key not in ("model_type", "base_name", "fingerprint")}
+    record |= {"format_version": RECORD_VERSION, "config": layers[0].config.to_dict()}
+    record |= {
+        "layout": layout.layout_of(layers[0].config, tensors),
+        "entry": hooks.find_state(model).blocks.count("."),
+    }
+    model.config.__class__ = config_with_memory(type(model.config))
+    setattr(model.config, RECORD, record | {"has_own_code": model.is_remote_code()})
+    layout.follow(layers, record["layout"])
+
+
+def read_config(fields: dict[str, Any], name: str, options: dict[str, Any]) -> PreTrainedConfig:
+    """From a config.json. Those of `options` that name a field move into it."""
+    config = base_model.build_config(as_live(fields), name, options)
+    if states_memory(config):
+        saved_memory.check_record(fields[RECORD], name)
+        config.__class__ = config_with_memory(type(config))
+    return base_model.with_options(config, options)
+
+
+def _build_layers(model: Any) -> None:
+    record = getattr(model.config, RECORD)
+    config, decoder = EngramConfig.from_dict(record["config"]), stated_decoder(model, record.get("entry"))
+    check_fit(decoder, config, decoder.vocab_size)
+    if missing := [each for each in config.layer_ids if str(each) not in record.get("layout", ())]:
+        raise ValueError(
+            f"the config doesn't state how to build the Engram layers {missing}. If an earlier release saved it, "
+            "load the model with from_pretrained, and take its config."
+        )
+    dtype = embedding_weight(model).dtype
+    holds = None if record["base_dtype"] == str(dtype) else dtype
+    layers = [layout.build(config, each, record["layout"][str(each)], None, holds) for each in config.layer_ids]
+    hooks.attach(decoder, layers)
+    layout.follow(layers, record["layout"])
+
+
+def _finish_loading(model: Any, name: Any, options: dict[str, Any], report: dict[str, Any]) -> None:
+    """transformers only reports a weight that it lacks, and it sets the hash's constants without their checks."""
+    unmatched = {
+        f"{key} is {fault}"
+        for fault in ("missing", "unexpected", "mismatched")
+        for key, *_ in (each if isinstance(each, tuple) else (each,) for each in report[f"{fault}_keys"])
+        if LAYER_KEY.search(key)
+    }
+    is_named = name is not None and (not unmatched or RECORD in base_model.fields_in(name, options))
+    if unmatched and is_named:
+        raise ValueError(f"the config in {name} doesn't describe the weights there: {'; '.join(sorted(unmatched))}")
+    for layer in weights.find_layers(model):
+        layer.hasher.keep_loaded()
+    found = hooks.find_state(model)
+    found.is_named = is_named
+    if is_named and getattr(model.config, RECORD).get("has_tokenizer"):
+        found.tokenizer = base_model.tokenizer_in(name, model.config, options)
+
+
+def _own_part(kind: Any, config: Any) -> Any:
+    """A multimodal model's text head takes only the text's config, which must then state the memory."""
+    text = config.get_text_config()
+    if not states_memory(config) or text is config or not isinstance(text, kind.config_class.without_memory):
+        return config
+    text = copy.deepcopy(text)
+    text.__class__ = config_with_memory(type(text))
+    vars(text).update({key: vars(config)[key] for key in (RECORD, "quantization_config") if key in vars(config)})
+    return text
+
+
+def _copy_config(model: PreTrainedModel) -> None:
     copies: dict[int, Any] = {}
     copy.deepcopy(model.config, copies)
     for attributes in map(vars, model.modules()):
         for name, value in attributes.items():
             if isinstance(value, PreTrainedConfig):
                 attributes[name] = copies.get(id(value), value)
-    for each in (model, model.config):
-        each.__class__ = vars(type(each)).get("_without_memory", type(each))
 
 
-class _Pickled:
-    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
-        return _new, type(self).__bases__, *object.__reduce_ex__(self, 2)[2:]
-
-
-class WithMemory(_Pickled):
-    """An instance that was built from the class has no memory, and acts as its parent does."""
-
-    def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[misc]
-        _OWNERS[id(self.config)] = self
-
-    def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-        save = super().save_pretrained  # type: ignore[misc]
-        given = inspect.signature(save).bind(save_directory, *args, **kwargs).arguments
-        state_dict, is_main_process = given.get("state_dict"), given.get("is_main_process", True)
-        if not hooks.has_memory(self):
-            release(self)
-        elif getattr(self, "_hf_peft_config_loaded", False):  # transformers then saves the active adapter alone
-            if given.get("push_to_hub"):
-                raise ValueError("push_to_hub=True would upload the adapter alone. Call model.push_to_hub instead.")
-            writes = getattr(self, "should_save_on_this_rank", bool)(is_main_process)
-            record = saving.save_beside_adapter(self, Path(save_directory), state_dict, writes)
-            save(save_directory, *args, **kwargs)
-            return adapters.mark(Path(save_directory), self.active_adapters()[0], record) if writes else None
-        else:
-            _check_whole(self, state_dict, given.get("distributed_checkpoint", False))
-            if not isinstance(self.config, _ConfigWithMemory):  # someone has replaced it
-                self.config.__class__ = _subclass(_ConfigWithMemory, self.config.__class__)
-            _OWNERS[id(self.config)] = self
-        return save(save_directory, *args, **kwargs)
-
-    def load_adapter(self: Any, peft_model_id: Any = None, adapter_name: Any = None, *args: Any, **kwargs: Any) -> Any:
-        options = kwargs | (kwargs.get("adapter_kwargs") or {})
-        config, locate = adapters.find_saved(self, peft_model_id, options)
-        if not args and kwargs.get("peft_config") is None:
-            kwargs["peft_config"] = config
-        with adapters.loading_memory(self, peft_model_id, locate, adapter_name or "default", config):
-            return super().load_adapter(peft_model_id, adapter_name, *args, **kwargs)  # type: ignore[misc]
-
-    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        """`Trainer` resumes with `strict=False`, which would pass over another memory."""
-        if stray := sorted(set(filter(LAYER_KEY.search, state_dict)) - self.state_dict().keys()):
-            raise RuntimeError(f"state_dict holds another Engram memory than the model's, which has no {stray[0]}")
-        return super().load_state_dict(state_dict, *args, **kwargs)  # type: ignore[misc]
-
-    def add_model_tags(self: Any, tags: Any) -> None:
-        super().add_model_tags(tags)  # type: ignore[misc]
-        if hooks.has_memory(self):
-            references.complete_reference(self)
-
-
-class _ConfigWithMemory(_Pickled):
-    """It states the memory, so that a folder is whole whoever writes the weights: accelerate's `save_model`, too."""
-
-    def to_json_file(self: Any, json_file_path: Any, use_diff: bool = True) -> None:
-        path, model = Path(json_file_path), _OWNERS.get(id(self))
-        fields = json.loads(self.to_json_string(use_diff))
-        if model is not None and model.config is self and hooks.has_memory(model):
-            record = _whole_record(model) | {
-                "base_model_type": self.model_type,
-                "base_auto_map": fields.get("auto_map"),
-            }
-            heads = (head for head, names in HEADS.items() if record["base_class"] in names.values())
-            fields |= _KIND | {"architectures": [LOADERS[f"AutoModel{next(heads, 'ForCausalLM')}"]], RECORD: record}
-            if path.name == MODEL_CONFIG:
-                path.with_name("modeling_engram.py").write_text(_CODE, encoding="utf-8")
-                if record["has_tokenizer"]:
-                    hooks.find_state(model).tokenizer.save_pretrained(path.parent)
-        path.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-
-
-def _whole_record(model: PreTrainedModel) -> dict[str, Any]:
-    stated = saving.describe(model)._asdict()
-    own = {key: value for key, value in stated.items() if key not in ("model_type", "base_name", "fingerprint")}
-    return {"format_version": RECORD_VERSION, "config": weights.find_layers(model)[0].config.to_dict(), **own}
-
-
-def _check_whole(model: Any, state_dict: dict[str, Tensor] | None, is_distributed: bool) -> None:
-    if hasattr(model, "peft_config"):
-        raise ValueError("the model holds peft's layers, so it could not be loaded. Save the PeftModel, or merge it.")
-    if state_dict == {}:  # `Trainer`'s stand-in, under DeepSpeed
-        return
-    saving.check_layers(model, state_dict)
-    state = {key: tensor for key, tensor in (state_dict or model.state_dict()).items() if LAYER_KEY.search(key)}
-    if len(state) < sum(len(layer.state_dict()) for layer in weights.find_layers(model)):
-        raise ValueError("state_dict must hold all of the Engram memory, or the folder could not be loaded")
-    gathers = getattr(model.config, "distributed_config", None) is not None
-    if is_distributed or (any(map(is_dtensor, state.values())) and not gathers):
-        raise ValueError("a sharded Engram memory can't be saved so. Pass a gathered state_dict, or call save_engram.")
-
-
-@functools.cache
-def _subclass(mixin: type, parent: Any) -> type:
-    members = {"__module__": parent.__module__, "__init__": parent.__init__, "_without_memory": parent}
+@_cached
+def with_memory(parent: Any) -> Any:
+    if issubclass(parent, WithMemory):
+        return parent
+    members = {"__module__": parent.__module__, "__init__": parent.__init__}
+    if parent.config_class is not None:
+        members["config_class"] = _config_subclass(parent.config_class)
     if hasattr(parent, "prepare_inputs_for_generation"):
-        members["prepare_inputs_for_generation"] = _keeping_prompt_ids(parent.prepare_inputs_for_generation)
-    return type(parent.__name__, (mixin, parent), members)
+        members["prepare_inputs_for_generation"] = hooks.keeping_prompt_ids(parent.prepare_inputs_for_generation)
+    return _subclass(WithMemory, parent, members, with_memory)
 
 
-def _new(mixin: type, parent: type) -> Any:
-    return object.__new__(_subclass(mixin, parent))
+@_cached
+def config_with_memory(parent: Any) -> Any:
+    """Each Auto class that knows the parent then knows it too."""
+    kind = _config_subclass(parent)
+    for name, auto in vars(modeling_auto).items():
+        if name.startswith("AutoModel") and (base := auto._model_mapping.get(kind.without_memory, None)):
+            ours = tuple(map(with_memory, base)) if isinstance(base, tuple) else with_memory(base)
+            auto._model_mapping.register(kind, ours, exist_ok=True)
+    return kind
 
 
-def _keeping_prompt_ids(original: Callable[..., Any]) -> Callable[..., Any]:
-    """`generate` withholds the prompt's ids from the model when it is also given `inputs_embeds`. Engram needs both."""
+@_cached
+def _config_subclass(parent: Any) -> Any:
+    if issubclass(parent, StatesMemory):
+        return parent
 
-    @functools.wraps(original)  # `generate` checks its arguments against the signature
-    def prepare(self: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        inputs = original(self, input_ids, *args, **kwargs)
-        embeds = inputs.get("inputs_embeds")
-        if embeds is not None and inputs.get("input_ids") is None and input_ids.numel() and hooks.has_memory(self):
-            hooks.check_ids_match(input_ids, kwargs.get("inputs_embeds", embeds))
-            inputs["input_ids"] = input_ids[:, -embeds.shape[1] :]  # a filled cache holds the rest
-        return inputs
+    @functools.wraps(parent.__init__)
+    def initialize(self: Any, *args: Any, **fields: Any) -> None:
+        parent.__init__(self, *args, **as_live(fields))
 
-    return prepare
+    # transformers copies a remote class's module into each save, and registers no class of its own modules.
+    module = __name__ if parent.__module__.startswith("transformers.") else parent.__module__
+    return _subclass(StatesMemory, parent, {"__module__": module, "__init__": initialize}, config_with_memory)
+
+
+def _subclass(mixin: type, parent: Any, members: dict[str, Any], make: Callable[[Any], Any]) -> Any:
+    def reduce(self: Any, protocol: Any) -> tuple[Any, ...]:
+        return _new, (make, parent), *object.__reduce_ex__(self, 2)[2:]
+
+    return type(parent.__name__, (mixin, parent), members | {"without_memory": parent, "__reduce_ex__": reduce})
+
+
+def _new(make: Callable[[Any], Any], parent: type) -> Any:
+    return object.__new__(make(parent))

@@ -6,19 +6,12 @@ the reference. This is the one place that reads the stack: to get from that call
 
 import copy
 import inspect
-from typing import Any
 
 from torch import nn
 
 from engram.hf import hooks
-from engram.hf.adapters import trained_weights
 from engram.hf.decoder import check_fit, find_decoder, placement
 from engram.hf.weights import find_layers
-from engram.modules.layer import Engram
-
-
-def frozen_copies(layers: list[Engram]) -> dict[int, Engram]:
-    return {layer.layer_id: copy.deepcopy(layer).requires_grad_(False).eval() for layer in layers}
 
 
 def complete_reference(model: nn.Module) -> None:
@@ -27,13 +20,12 @@ def complete_reference(model: nn.Module) -> None:
     while frame and not (frame.f_code.co_name == "__init__" and frame.f_globals.get("__name__", "").startswith("trl.")):
         frame = frame.f_back
     given = frame.f_locals if frame else {}
-    _add_reference_adapter(given.get("self"), given.get("ref_model"))
     reference = getattr(given.get("self"), "ref_model", None)
     if reference is None or given.get("ref_model") is not None:
         return
-    layers = list(frozen_copies(find_layers(model)).values())
+    layers = [copy.deepcopy(layer).requires_grad_(False).eval() for layer in find_layers(model)]
     try:
-        if hooks.has_memory(reference):  # the one that its folder holds, which may no longer be the model's
+        if hooks.is_watched(reference):  # the one that its folder holds, which may no longer be the model's
             hooks.detach(reference)
         decoder = find_decoder(reference)
         check_fit(decoder, layers[0].config, decoder.vocab_size)
@@ -43,11 +35,3 @@ def complete_reference(model: nn.Module) -> None:
             "TRL's reference must have the model's Engram memory, but can't take it. Pass "
             f"ref_model=copy.deepcopy(model), or train through peft. The cause: {error}"
         ) from error
-
-
-def _add_reference_adapter(trainer: Any, given_reference: Any) -> None:
-    """TRL 1.21 leaves it out for a new LoRA, and would then compare with the model without its memory."""
-    model: Any = getattr(trainer, "model", None)
-    compares = hasattr(trainer, "ref_model") and given_reference is None and vars(trainer).get("beta")
-    if compares and hasattr(model, "peft_config") and "ref" not in model.peft_config and trained_weights(model):
-        model.add_adapter("ref", model.active_peft_config)

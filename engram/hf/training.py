@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from engram.hf import resuming
 from engram.modules.table import Table
 from engram.optim import RowAdam, clip_grad_norm_, param_groups, table_parameters
 from engram.optim.groups import TABLE_LR_SCALE
@@ -44,6 +45,7 @@ def prepare_trainer(trainer: AnyTrainer, table_lr: float | None = None) -> AnyTr
             raise ValueError("DeepSpeed and FSDP take no sparse gradients. Set sparse=False in the EngramConfig.")
         trainer.accelerator.clip_grad_norm_ = functools.partial(_clip, trainer.accelerator)
     vars(trainer)["create_optimizer"] = functools.partial(_create_optimizer, trainer, table_lr)
+    vars(trainer)["train"] = functools.partial(resuming.train, trainer)
     return trainer
 
 

@@ -15,17 +15,23 @@ _TORCH_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wra
 _PEFT_WRAPPERS = re.compile(r"\b(base_layer|original_module|token_adapter)\.")
 
 
+def sites_of(model: nn.Module) -> dict[Any, Any]:
+    """From each block that has an `engram` to that: a layer, or peft's wrapper of some."""
+    return {block: block.engram for block in find_blocks(find_model(model))[1] if hasattr(block, "engram")}
+
+
 def find_layers(model: nn.Module) -> list[Engram]:
-    """The layers from `add_engram` that run. peft's `modules_to_save` runs a copy."""
-    _, blocks = find_blocks(find_model(model))
-    return [running_layer(block.engram) for block in blocks if hasattr(block, "engram")]
+    """The layers from `add_engram` that run, or would if they were not disabled."""
+    return [layer for layer in map(_active_layer, sites_of(model).values()) if layer is not None]
 
 
-def running_layer(layer: Any) -> Engram:
-    if isinstance(layer, Engram):
-        return layer
-    copies = [layer.modules_to_save[name] for name in layer.active_adapters if name in layer.modules_to_save]
-    return copies[0] if copies else layer.original_module
+def _active_layer(site: Any) -> Engram | None:
+    if isinstance(site, Engram):
+        return site
+    if hasattr(site, "lora_memory"):
+        return site.active()
+    copies = [site.modules_to_save[name] for name in site.active_adapters if name in site.modules_to_save]
+    return copies[0] if copies else site.original_module
 
 
 def own_keys(state: Mapping[str, Tensor]) -> dict[str, str]:
@@ -39,13 +45,16 @@ def own_tensors(layer: Engram) -> dict[str, Tensor]:
     return {name: state[key] for name, key in own_keys(state).items()}
 
 
+def path_of(part: nn.Module, model: nn.Module) -> str:
+    """How `part`'s keys begin in `model`'s `state_dict`."""
+    return next(_TORCH_WRAPPERS.sub("", f"{path}.") for path, module in model.named_modules() if module is part)
+
+
 def state_of(part: nn.Module, model: nn.Module, gathered: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
     """`part`'s `state_dict`. It is taken from `model`'s if that is given whole: `Trainer` has only one rank save."""
-    path = next(_TORCH_WRAPPERS.sub("", f"{path}.") for path, module in model.named_modules() if module is part)
+    path, own = path_of(part, model), part.state_dict(keep_vars=True)
     given = {_TORCH_WRAPPERS.sub("", key): tensor for key, tensor in (gathered or {}).items()}
-    given = {key.removeprefix(path): each for key, each in given.items() if path == "." or key.startswith(path)}
-    needed = part.state_dict() if isinstance(part, Engram) else list(part.parameters())
-    return given if len(given) >= len(needed) else part.state_dict(keep_vars=True) | given
+    return own | {key.removeprefix(path): each for key, each in given.items() if key.startswith(path)}
 
 
 def base_keys(state: Mapping[str, Tensor]) -> dict[str, str]:
@@ -71,20 +80,20 @@ def whole(tensor: Any, module: nn.Module, key: str) -> Tensor:
     return (tensor.full_tensor() if is_dtensor(tensor) else tensor).detach().cpu().contiguous()
 
 
-def what_trains(model: nn.Module) -> dict[str, Any]:
+def what_trains(model: nn.Module, layers: list[Engram]) -> dict[str, Any]:
     """For a `Record`."""
-    return {field: _shortest_prefixes(weights) for field, weights in _by_field(model).items()}
+    return {field: _shortest_prefixes(weights) for field, weights in _by_field(model, layers).items()}
 
 
 def train_as_saved(model: nn.Module, record: Record, field: str) -> None:
-    for name, weight in _by_field(model)[field].items():
+    for name, weight in _by_field(model, find_layers(model))[field].items():
         weight.requires_grad_(weight.is_floating_point() and name.startswith(tuple(getattr(record, field))))
 
 
-def _by_field(model: nn.Module) -> dict[str, dict[str, Any]]:
+def _by_field(model: nn.Module, layers: list[Engram]) -> dict[str, dict[str, Any]]:
     memory = {
         f"{layer.layer_id}.{name}.": tensor
-        for layer in find_layers(model)
+        for layer in layers
         for name, tensor in own_tensors(layer).items()
         if isinstance(tensor, nn.Parameter)
     }

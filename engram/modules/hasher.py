@@ -46,6 +46,12 @@ class NgramHasher(SelfInitializing):
         for name, values in self._constants.items():
             self._buffer_in_int64(name).copy_(values)
 
+    def keep_loaded(self) -> None:
+        """After a loader has set the buffers by itself: check them, and let `reset_parameters` come back to them."""
+        if not self.primes.is_meta:
+            self.load_state_dict(self.state_dict())
+            self._constants = {name: values.clone() for name, values in self._intact_constants().items()}
+
     def arguments(self, stored: Stored) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The lookup's last seven `Inputs`, and its `Options`."""
         constants = torch_private.attributes(self, NgramHasher, "multipliers", "primes", "offsets", "token_map")

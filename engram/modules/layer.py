@@ -42,6 +42,7 @@ class Engram(SelfInitializing):
     """
 
     _context: Any = None  # from `engram.distributed.context_parallel`
+    stated: dict[str, Any] | None = None  # its entry in the config of a model or an adapter, from `engram.hf`
 
     def __init__(
         self,

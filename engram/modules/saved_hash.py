@@ -49,5 +49,7 @@ def _holds_exact_integers(values: Tensor) -> bool:
 
 
 def _is_rounding_of(values: Tensor, exact: Tensor) -> bool:
+    if not values.is_floating_point() and torch.equal(values, exact.bfloat16().long()):  # a loader has cast it back
+        return True
     wide, rounded = values.double(), exact.to(values.dtype).double()
     return bool(wide.isfinite().all()) and torch.allclose(wide, rounded, rtol=_RELATIVE_ROUNDING, atol=0)

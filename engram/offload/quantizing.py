@@ -29,13 +29,20 @@ def quantize_table(layer: Engram, format: str) -> Engram:
     if not weight.is_meta:
         _encode_into(quantized.encoded, kind, weight)
     layer.table = (quantized.on_host() if on_host else quantized).train(table.training)
+    if layer.stated is not None:
+        layer.stated["table_format"] = format
     return layer
 
 
 def quantize_as_saved(layer: Engram, tensors: Mapping[str, Any], prefix: str) -> Engram:
     """Give the table the format that it has in `tensors`, a `state_dict` with the layer under `prefix`."""
+    name = saved_format(tensors, prefix)
+    return layer if name is None else quantize_table(layer, name)
+
+
+def saved_format(tensors: Mapping[str, Any], prefix: str) -> str | None:
     kind = format_of(*(tensors.get(f"{prefix}table.{name}") for name in Encoded._fields))
-    return layer if kind is None else quantize_table(layer, kind.name)
+    return None if kind is None else kind.name
 
 
 def _encode_into(target: Encoded, kind: Format, weight: Tensor) -> None:

@@ -95,6 +95,21 @@ def test_an_adapter_that_has_a_memory_is_refused(folder, tmp_path):
     assert PEFTHelper.from_local_dir(str(tmp_path), None).r == 2
 
 
+def test_an_adapter_of_our_method_is_refused_with_and_without_the_plugin(folder, tmp_path):
+    adapter = processes.ROOT / "tests/fixtures/release_4/adapter"
+    with pytest.raises(ValueError, match=r"needs a whole save(.|\n)*merge_and_unload"):
+        configure(adapter)
+    with pytest.raises(ValueError, match="saved with an Engram memory"):
+        PEFTHelper.from_local_dir(str(adapter), None)
+    script = """
+import sys
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.peft_helper import PEFTHelper
+LoRAModel.from_local_checkpoint(sys.argv[1], {"q_proj"}, PEFTHelper.from_local_dir(sys.argv[1], None), device="cpu")
+"""
+    assert "engram.lora_memory" in processes.run("-c", script, adapter, status=1, VLLM_PLUGINS="")
+
+
 def test_the_line_in_the_refusal_makes_a_whole_save(tmp_path):
     base, memory = tmp_path / "base", tmp_path / "my memory"
     base_model("llama").save_pretrained(base)

@@ -109,3 +109,11 @@ def letter_tokenizer(size=VOCAB):
     backend.pre_tokenizer = pre_tokenizers.FixedLength(1)
     backend.decoder = decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="?")
+
+
+def llava():
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=4, patch_size=2
+    )
+    config = transformers.LlavaConfig(vision_config=vision, text_config=base_model().config, image_token_index=1)
+    return transformers.LlavaForConditionalGeneration(config).eval()

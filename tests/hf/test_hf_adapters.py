@@ -1,114 +1,138 @@
-"""Every way of loading an adapter takes its memory, or raises."""
+"""What plain LoRA has no twin for: a base with a memory of its own, and what is refused."""
+
+import copy
+import json
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM
+from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from engram.hf import add_engram, from_pretrained, load_engram
-from tests.hf.models import base_model, gradients, layers_of, memory_config, scramble, trained_model
-from tests.hf.test_hf_loading import logits, named_base
-from tests.hf.test_hf_trainers import trainer_for
+from engram.hf import EngramLoraConfig, add_engram, from_pretrained, load_engram, remove_engram
+from engram.offload import quantize_table
+from tests import processes
+from tests.hf.models import base_model, gradients, layers_of, memory_config, tokens, trained_model
+from tests.hf.test_hf_adapter_twin import InOneStep, Plain, logits, lora, same, train
+from tests.hf.test_hf_loading import named_base, named_model
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*adapter keys")]
 
-
-def lora():
-    return LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM")
-
-
-def fresh(**overrides):
-    return add_engram(get_peft_model(base_model(), lora()), memory_config(**overrides))
+OPTIONS = [{}, {"modules_to_save": ["engram"]}, {"target_modules": "all-linear"}]
 
 
-@pytest.fixture
-def model(tmp_path):
-    model = trained_model(base=get_peft_model(named_base(tmp_path), lora()))
-    model.save_pretrained(tmp_path / "saved")
-    return model
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_a_memory_that_the_bases_name_lacks_is_in_the_adapters_save(tmp_path, options):
+    before = logits(base := named_model(tmp_path))
+    model = train(get_peft_model(base, given := lora(**options)))
+    assert type(given) is LoraConfig
+    model.save_pretrained(folder := str(tmp_path / "saved"))
+    for load in from_pretrained, AutoPeftModelForCausalLM.from_pretrained, AutoModelForCausalLM.from_pretrained:
+        assert same(load(folder), model)
+    loaded = from_pretrained(folder, is_trainable=True)
+    assert list(gradients(loaded)) == list(gradients(model))
+    for each in model, loaded:
+        with each.disable_adapter():
+            assert torch.equal(logits(each), before)
 
 
-def test_transformers_own_adapter_under_a_trainer(tmp_path):
-    model = named_base(tmp_path)
-    model.add_adapter(lora())
-    add_engram(model, memory_config())
-    trainer_for(model, tmp_path / "run").train()
-    assert layers_of(model)[0].conv.weight.any()
-    loaded = from_pretrained(tmp_path / "run" / "checkpoint-4")
-    assert torch.equal(logits(loaded), logits(model.eval()))
-    again = add_engram(base_model(), memory_config())
-    again.load_adapter(str(tmp_path / "run" / "checkpoint-4"), is_trainable=True)
-    assert torch.equal(logits(again), logits(model))
-    assert list(gradients(again)) == list(gradients(model))
-
-
-def test_peft_takes_the_memory(model, tmp_path):
-    for base in (
-        base_model(),
-        load_engram(base_model(), tmp_path / "saved"),
-        add_engram(base_model(), memory_config()),
-    ):
-        loaded = PeftModel.from_pretrained(base, tmp_path / "saved", "default", True)
-        assert torch.equal(logits(loaded), logits(model))
-        assert list(gradients(loaded)) == list(gradients(model))
-    frozen = fresh().requires_grad_(False)
-    frozen.load_adapter(tmp_path / "saved", "default")
-    assert torch.equal(logits(frozen), logits(model))
-
-
-def test_those_who_cant_take_it_raise(model, tmp_path):
-    folder = str(tmp_path / "saved")
-    for load in (
-        AutoModelForCausalLM.from_pretrained,
-        AutoPeftModelForCausalLM.from_pretrained,
-        base_model().load_adapter,
-    ):
-        with pytest.raises(KeyError, match=r"engram\.hf\.from_pretrained"):
-            load(folder)
-    get_peft_model(base_model(), lora()).save_pretrained(tmp_path / "plain")
-    for other, name, adapter, message in [
-        (get_peft_model(base_model(), lora()), "saved", "default", "the model has none"),
-        (fresh(), "plain", "default", "holds no Engram memory"),
-        (fresh(seed=1), "saved", "default", "another config"),
-        (fresh(), "saved", "second", "another Engram memory"),
-    ]:
-        before = logits(other)
-        with pytest.raises(ValueError, match=message):
-            other.load_adapter(tmp_path / name, adapter)
-        assert torch.equal(logits(other), before)
-
-
-def test_several_adapters_share_one_memory(model, tmp_path):
-    model.load_adapter(tmp_path / "saved", "second", is_trainable=True)
+@pytest.mark.parametrize("options", OPTIONS[1:], ids=str)
+def test_each_adapter_of_such_a_base_loads_alone_and_beside_the_other(tmp_path, options):
+    model = train(get_peft_model(named_model(tmp_path), lora()))
+    expected = {"": logits(model)}
+    model.add_adapter("second", lora(**options))
     model.set_adapter("second")
-    scramble(model.base_model.model.model.layers[0].self_attn.q_proj.lora_B["second"])
-    model.save_pretrained(tmp_path / "both")
-    assert torch.equal(logits(from_pretrained(tmp_path / "both")), logits(model))
-    assert torch.equal(logits(PeftModel.from_pretrained(base_model(), tmp_path / "both" / "second")), logits(model))
-
-
-@pytest.mark.parametrize("is_marked", [True, False])
-def test_resuming_with_trls_reference_adapter(tmp_path, is_marked):
-    whole, resumed = fresh(), fresh()
-    for each in (whole, resumed):
-        each.add_adapter("ref", lora())
-    trainer_for(whole, tmp_path).train()
-    if not is_marked:  # as release 2 left it
-        lora().save_pretrained(tmp_path / "checkpoint-2" / "ref")
-    trainer_for(resumed, tmp_path / "again").train(str(tmp_path / "checkpoint-2"))
-    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=1e-6)
-
-
-def test_a_memory_that_was_added_inside_the_wrapper(tmp_path):
-    model = get_peft_model(named_base(tmp_path), lora())
-    trained_model(base=model.get_base_model())
+    expected["second"] = logits(train(model, 1))
     model.save_pretrained(tmp_path / "saved")
-    assert torch.equal(logits(from_pretrained(tmp_path / "saved")), logits(model))
+    for name, other in ("", "second"), ("second", ""):
+        loaded = from_pretrained(tmp_path / "saved" / name)
+        assert same(loaded, expected[name])
+        loaded.load_adapter(tmp_path / "saved" / other, "other")
+        loaded.set_adapter("other")
+        assert same(loaded, expected[other])
+
+
+@pytest.mark.parametrize("config", [lora(), lora(modules_to_save=["engram"]), IA3Config()], ids=["lora", "copy", "ia3"])
+def test_an_adapter_of_a_whole_save_is_a_plain_one(tmp_path, config):
+    named_model(tmp_path).save_pretrained(tmp_path / "whole")
+    model = train(get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "whole"), copy.copy(config)))
+    model.save_pretrained(tmp_path / "saved")
+    assert json.loads((tmp_path / "saved" / "adapter_config.json").read_bytes())["peft_type"] == config.peft_type
+    assert same(from_pretrained(tmp_path / "saved"), model)
+
+
+def test_another_method_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"must be LoRA, but got IA3.*save_pretrained"):
+        get_peft_model(trained_model(), IA3Config())
+    model = get_peft_model(base_model(), IA3Config())
+    with pytest.raises(ValueError, match="must be LoRA, but got IA3"):
+        add_engram(model, memory_config())
+    assert not layers_of(model)
+
+
+def test_what_would_mix_memories_is_refused(tmp_path):
+    kind = InOneStep(tmp_path)
+    model = kind.trained()
+    model.add_adapter("second", kind.config(1))
+    before = logits(model)
+    get_peft_model(trained_model(), lora()).save_pretrained(tmp_path / "carried")
+    for attempt, message in [
+        (lambda: model(tokens(), adapter_names=["default", "__base__"]), "adapter_names can't mix"),
+        (lambda: model.add_weighted_adapter(["default"], [1.0], "sum"), "add_weighted_adapter can't mix"),
+        (lambda: model.merge_and_unload(adapter_names=["default", "second"]), "can't both be merged"),
+        (lambda: model.load_adapter(tmp_path / "carried", "third"), "doesn't go with"),
+        (lambda: add_engram(model, memory_config()), "already has Engram"),
+        (
+            lambda: add_engram(get_peft_model(base_model(), lora()).get_base_model(), memory_config()),
+            "PeftModel itself",
+        ),
+        (lambda: get_peft_model(trained_model(), kind.config(0)), "modules_to_save"),
+        (lambda: model.load_adapter(Plain(tmp_path).saved("plain")[1], "default"), "the weights lack layer"),
+        (lambda: get_peft_model(base_model(vocab_size=70), kind.config(0)), "vocabulary has 70"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            attempt()
+        assert torch.equal(logits(model), before)
+    model.base_model.set_adapter(["default", "second"])
+    with pytest.raises(ValueError, match="only one active adapter"):
+        logits(model)
+    with pytest.raises(TypeError, match="memory must be an EngramConfig, but got NoneType"):
+        EngramLoraConfig(r=2)
+
+
+def test_an_adapter_of_another_bases_memory_is_refused(tmp_path):
+    other = trained_model()
+    layers_of(other)[0].table.reset_parameters()
+    get_peft_model(other, lora()).save_pretrained(tmp_path)
+    before = logits(model := get_peft_model(trained_model(), lora()))
+    with pytest.raises(ValueError, match="another Engram memory"):
+        model.load_adapter(tmp_path, "other")
+    assert torch.equal(logits(model), before)
+
+
+def test_a_cast_and_a_quantised_table_load_and_are_copied(tmp_path):
+    model = train(add_engram(get_peft_model(named_base(tmp_path), lora()), memory_config(head_dim=32)))
+    quantize_table(layers_of(model)[0], "fp8")
+    model.add_adapter("ref", copy.copy(model.peft_config["default"]))
+    assert torch.equal(*(layer.table.codes for layer in layers_of(model)[:2]))
+    layers_of(model)[2].table.bfloat16()
+    model.save_pretrained(tmp_path / "saved")
+    loaded = from_pretrained(tmp_path / "saved")
+    assert layers_of(loaded)[1].table.weight.dtype is torch.bfloat16
+    assert torch.equal(logits(loaded), logits(model))
+
+
+@pytest.mark.parametrize("owner", ["adapter", "base"])
+def test_a_memory_can_be_taken_from_an_adapters_save_and_removed(tmp_path, owner):
+    base = named_base(tmp_path)
+    model = get_peft_model(trained_model(base=base) if owner == "base" else base, lora())
+    (model if owner == "base" else trained_model(base=model)).save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(load_engram(base_model(), tmp_path / "saved")), logits(trained_model()))
+    remove_engram(model).save_pretrained(tmp_path / "saved")
+    assert same(model, base_model())
+    assert not layers_of(from_pretrained(tmp_path / "saved"))
 
 
 def test_a_head_that_only_the_adapter_holds(tmp_path):
-    from transformers import AutoModelForSequenceClassification
-
     named_base(tmp_path)
     judge = AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=3)
     model = trained_model(base=get_peft_model(judge, LoraConfig(r=2, task_type="SEQ_CLS")))
@@ -117,7 +141,30 @@ def test_a_head_that_only_the_adapter_holds(tmp_path):
     assert from_pretrained(tmp_path / "saved", dtype=torch.bfloat16).dtype == torch.bfloat16
 
 
-def test_resuming_from_another_memory_is_refused(tmp_path):
-    trainer_for(trained_model(layer_ids=(1,)), tmp_path, max_steps=2).train()
-    with pytest.raises(RuntimeError, match="another Engram memory"):
-        trainer_for(trained_model(layer_ids=(2,)), tmp_path).train(str(tmp_path / "checkpoint-2"))
+WITHOUT_US = """
+import sys, peft, pytest, torch, transformers
+with pytest.raises(KeyError, match="ENGRAM_LORA"):
+    peft.AutoPeftModelForCausalLM.from_pretrained("saved")
+methods = dict(vars(peft.PeftModel))
+import engram.hf
+assert [name for name, each in vars(peft.PeftModel).items() if each is not methods.get(name)] == ["add_adapter"]
+assert type(peft.AutoPeftModelForCausalLM.from_pretrained("plain").base_model) is peft.LoraModel
+ids, logits = torch.load("expected.pt")
+assert torch.equal(peft.AutoPeftModelForCausalLM.from_pretrained("saved")(ids).logits, logits)
+"""
+WITHOUT_PEFT = """
+import sys, pytest
+sys.modules["peft"] = None
+import engram.hf
+with pytest.raises(ImportError, match="needs peft 0.21"):
+    engram.hf.EngramLoraConfig(memory=None, r=2)
+"""
+
+
+def test_in_a_new_process(tmp_path):
+    model, _ = InOneStep(tmp_path).saved("saved")
+    Plain(tmp_path).saved("plain")
+    torch.save((tokens(), model(tokens()).logits), tmp_path / "expected.pt")
+    for script in WITHOUT_US, WITHOUT_PEFT:
+        processes.run("-c", script, cwd=tmp_path, HF_HUB_OFFLINE=1, PYTHONPATH=processes.ROOT)
+    assert isinstance(from_pretrained(tmp_path / "saved"), PeftModel)

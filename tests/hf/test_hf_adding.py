@@ -65,8 +65,10 @@ def test_each_layer_runs_before_its_block(family):
 
 def test_models_with_another_head_or_none():
     model, ids = trained_model(), tokens()
-    bare = add_engram(transformers.AutoModel.from_config(model.config), memory_config())
-    classifier = add_engram(transformers.AutoModelForSequenceClassification.from_config(model.config), memory_config())
+    bare, classifier = (
+        add_engram(auto.from_config(base_model().config), memory_config())
+        for auto in (transformers.AutoModel, transformers.AutoModelForSequenceClassification)
+    )
     for other in (bare, classifier.model):
         other.load_state_dict(model.model.state_dict())
     hidden = model.model(ids).last_hidden_state
@@ -181,9 +183,9 @@ def test_a_deleted_model_is_freed_at_once():
     assert alive() is None
 
 
-def test_a_part_of_a_model_is_refused_because_the_whole_would_save_without_the_memory():
+def test_a_memory_on_the_inner_decoder_is_in_the_whole_models_save(tmp_path):
     model = base_model()
-    with pytest.raises(ValueError, match="must be the whole LlamaForCausalLM, but got its LlamaModel"):
-        add_engram(model.model, memory_config())
-    assert not layers_of(model)
-    assert layers_of(add_engram(type(model.model)(model.config), memory_config()))
+    trained_model(base=model.model)
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(loaded(tokens()).logits, trained_model()(tokens()).logits)

@@ -1,6 +1,5 @@
 """A save without its base proves its base."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engram.hf import from_pretrained, load_engram, save_engram
-from tests.hf.models import assert_same, base_model, gradients, letter_tokenizer, scramble, tokens, trained_model
+from tests.hf.models import assert_same, base_model, gradients, letter_tokenizer, tokens, trained_model
 from tests.hf.test_hf_loading import logits, named_base, named_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:the base is not")]
@@ -60,13 +59,9 @@ def test_a_base_that_changed_is_refused(tmp_path, change, is_before):
     assert torch.equal(logits(from_pretrained(tmp_path / "kept")), logits(model))
 
 
-@pytest.mark.parametrize("with_adapter", [False, True])
-def test_a_name_that_now_holds_another_base(tmp_path, with_adapter):
+def test_a_name_that_now_holds_another_base(tmp_path):
     model = named_model(tmp_path)
-    if with_adapter:
-        get_peft_model(model, LoraConfig(r=2)).save_pretrained(tmp_path / "saved")
-    else:
-        save_engram(model, tmp_path / "saved")
+    save_engram(model, tmp_path / "saved")
     for other, cause in ((nudged(base_model()), "1 weights differ.*up_proj"), (base_model(rms_norm_eps=0.1), "config")):
         other.save_pretrained(tmp_path / "base")
         with pytest.raises(ValueError, match=f"another base.*{cause}"):
@@ -114,14 +109,12 @@ def test_a_base_on_the_hub_keeps_its_revision(tmp_path, monkeypatch):
     assert torch.equal(logits(from_pretrained(tmp_path / "memory")), logits(model))
 
 
-def test_an_adapter_that_is_older_than_the_memory(tmp_path):
+def test_a_memory_alone_is_not_written_beside_an_adapter(tmp_path):
     model = get_peft_model(named_model(tmp_path), LoraConfig(r=2))
     model.save_pretrained(tmp_path / "saved")
-    scramble(model.base_model.model.model.layers[0].self_attn.q_proj.lora_B)
-    with pytest.warns(UserWarning, match="adapter 'default'"):
+    with pytest.raises(ValueError, match="must hold no adapter"):
         save_engram(model, tmp_path / "saved")
-    with pytest.raises(ValueError, match="adapter 'default'"):
-        from_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved" / "engram.json").exists()
 
 
 def test_a_whole_model_that_is_older_than_the_memory_beside_it(tmp_path):
@@ -154,7 +147,6 @@ def test_the_tokenizer_is_saved_and_saved_again(tmp_path, save):
     else:
         save_engram(model, tmp_path / "first")
     from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
-    assert json.loads((tmp_path / "first" / "engram.json").read_bytes())["has_tokenizer"]
     for name in ("first", "second"):
         assert AutoTokenizer.from_pretrained(tmp_path / name).encode("Cat") == letter_tokenizer().encode("Cat")
 
@@ -166,4 +158,4 @@ def test_this_format_keeps_loading(monkeypatch, name):
     expected = load_file("values.safetensors")
     loaded = from_pretrained(name, is_trainable=True)
     assert_same(loaded(expected["ids"]).logits, expected[name])
-    assert {key.rpartition(".engram.")[2] for key in gradients(loaded) if "lora_" not in key} == {"table.weight"}
+    assert {key.split(".")[-2] for key in gradients(loaded)} - {"default"} == {"table"}  # LoRA's end in its name

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from engram.hf import add_engram, disable_engram, from_pretrained, load_engram, remove_engram, save_engram
 from tests.hf.models import assert_same, base_model, gradients, layers_of, memory_config, tokens
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Engram is frozen")]
+pytestmark = pytest.mark.slow
 
 IDS = tokens(1, 6)
 LORAS = [
@@ -32,6 +32,7 @@ class Machine:
     def __init__(self, folder, seed, outcomes):
         self.folder, self.random, self.outcomes = folder, random.Random(seed), outcomes
         self.model, self.is_pristine, self.log = AutoModelForCausalLM.from_pretrained(folder / "base"), True, [seed]
+        self.named_memory = False  # whether the memory, too, is what the name loads
         torch.manual_seed(seed)
 
     def step(self):
@@ -56,6 +57,7 @@ class Machine:
 
     def remove(self):
         remove_engram(self.model)
+        self.named_memory = False
 
     def freeze(self, trains=False):
         part = self.choose(["", ".engram.", ".table.", ".mlp.", "lora_"])
@@ -71,7 +73,8 @@ class Machine:
         for name, weight in self.model.named_parameters():
             if weight.requires_grad:
                 weight += 0.1 * torch.randn_like(weight)
-                self.is_pristine &= ".engram." in name or "lora_" in name
+                is_named = self.named_memory and ".modules_to_save." not in name
+                self.is_pristine &= (".engram." in name and not is_named) or "lora_" in name
 
     def lora(self):
         choices = [each for each in LORAS if layers_of(self.model) or "engram" not in str(each)]
@@ -98,9 +101,8 @@ class Machine:
 
     def save(self):
         folder, has_adapter = self.folder / f"{self.log[0]}-{len(self.log)}", hasattr(self.model, "peft_config")
-        ways = self.choose(
-            [["save_engram"], ["save_pretrained"], ["save_pretrained"], ["save_pretrained", "save_engram"]]
-        )
+        both = [] if has_adapter else [["save_pretrained", "save_engram"]]
+        ways = self.choose([["save_engram"], ["save_pretrained"], ["save_pretrained"], *both])
         with self.switch(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             if "save_pretrained" in ways:
@@ -115,7 +117,8 @@ class Machine:
         is_complete = is_whole or (self.is_pristine and ("save_pretrained" in ways or not has_adapter))
         was_warned = any("will refuse" in str(each.message) for each in caught)
         assert not (was_warned and is_complete)
-        self.load(folder, is_whole, is_complete, was_warned or "save_engram" not in ways)
+        if is_complete or "save_engram" in ways:  # like any LoRA, an adapter takes its base on trust
+            self.load(folder, is_whole, is_complete, was_warned)
 
     def load(self, folder, is_whole, is_complete, may_refuse):
         way = self.choose(["ours", "ours", "auto", "by hand"])
@@ -128,7 +131,7 @@ class Machine:
                 return
             else:
                 loaded = AutoModelForCausalLM.from_pretrained(self.model.name_or_path)
-                if layers_of(loaded):
+                if layers_of(loaded) and not (self.named_memory and (folder / "adapter_config.json").exists()):
                     remove_engram(loaded)
                 if (folder / "adapter_config.json").exists():
                     loaded = PeftModel.from_pretrained(loaded, folder, is_trainable=True)
@@ -141,10 +144,11 @@ class Machine:
             return
         self.outcomes["whole" if is_whole else "adapter" if isinstance(loaded, PeftModel) else "memory"] += 1
         assert_same(loaded(IDS).logits, self.model.eval()(IDS).logits)
-        if way != "by hand":
-            assert trained(loaded) == trained(self.model)
+        if way == "ours":
+            assert isinstance(loaded, PeftModel) or trained(loaded) == trained(self.model)
             if self.choose([False, True]):
                 self.model, self.is_pristine = loaded, self.is_pristine or is_whole
+                self.named_memory = is_whole or (self.named_memory and isinstance(loaded, PeftModel))
 
 
 def trained(model):

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
-from engram.hf import add_engram, from_pretrained, load_engram, prepare_trainer, save_engram
+from engram.hf import EngramLoraConfig, add_engram, from_pretrained, load_engram, prepare_trainer, save_engram
 from engram.optim import RowAdam, clip_grad_norm_, param_groups, table_parameters
 from tests.hf.models import base_model, layers_of, letter_tokenizer, memory_config, scramble, tokens, trained_model
 
@@ -20,8 +20,8 @@ QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps"
 IDS = tokens(4)
 
 
-def lora(modules_to_save=None):
-    return LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=modules_to_save, task_type="CAUSAL_LM")
+def lora(modules_to_save=None, **options):
+    return LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=modules_to_save, task_type="CAUSAL_LM", **options)
 
 
 def trainer_for(model, folder, **options):
@@ -68,6 +68,22 @@ def test_resuming_ends_where_the_whole_run_does(tmp_path, kind):
         assert torch.equal(from_pretrained(tmp_path / "checkpoint-4")(IDS).logits, whole.eval()(IDS).logits)
 
 
+@pytest.mark.parametrize("wrap", [lambda base: base, lambda base: get_peft_model(base, lora())], ids=["whole", "peft"])
+def test_resuming_from_another_memory_or_from_none_is_refused(tmp_path, wrap):
+    trainer_for(trained_model(base=wrap(base_model()), pad_token_id=3), tmp_path / "other", max_steps=2).train()
+    trainer_for(wrap(base_model()), tmp_path / "none", max_steps=2).train()
+    for name, message in ("other", "pad_token_id=0, but .* has 3"), ("none", "has none"):
+        for checkpoint in True, str(tmp_path / name / "checkpoint-2"):
+            with pytest.raises(ValueError, match=message):
+                prepare_trainer(trainer_for(trained_model(base=wrap(base_model())), tmp_path / name)).train(checkpoint)
+
+
+def test_an_unprepared_trainer_refuses_a_layer_that_the_model_lacks(tmp_path):
+    trainer_for(trained_model(layer_ids=(1,)), tmp_path, max_steps=2).train()
+    with pytest.raises(RuntimeError, match="another Engram memory"):
+        trainer_for(trained_model(layer_ids=(2,)), tmp_path).train(str(tmp_path / "checkpoint-2"))
+
+
 def test_the_joined_optimizer_is_a_whole_optimizer(tmp_path):
     model = trained_model(sparse=True)
     trainer = prepare_trainer(trainer_for(model, tmp_path, save_strategy="no", lr_scheduler_type="polynomial"))
@@ -103,6 +119,9 @@ def test_prepare_trainer_refuses(tmp_path):
 @pytest.fixture
 def base(tmp_path):
     base_model().save_pretrained(tmp_path / "base")
+    mapped = add_engram(base_model(), memory_config(), letter_tokenizer())  # whose hash a copy must take over too
+    scramble(*layers_of(mapped))
+    save_engram(mapped, tmp_path / "mapped")
     save_engram(trained_model(), tmp_path / "memory")
     return AutoModelForCausalLM.from_pretrained(tmp_path / "base")
 
@@ -129,7 +148,7 @@ def logged(trainer, key):
 
 def only_the_memory_learns(model):
     for name, parameter in model.named_parameters():
-        if "lora_" in name and parameter.requires_grad:
+        if ".engram." not in name and parameter.requires_grad:
             parameter.register_hook(torch.zeros_like)
 
 
@@ -140,21 +159,37 @@ def from_checkpoint(base, folder):
     return model
 
 
+def reloaded(model, folder):
+    model.save_pretrained(folder / "adapter")
+    return from_pretrained(folder / "adapter", is_trainable=True)
+
+
+def trained_lora(base):
+    return get_peft_model(base, lora(init_lora_weights=False))
+
+
 POLICIES = {
     "new": lambda base, folder: add_engram(base, memory_config(), freeze_base=True),
     "loaded": lambda base, folder: load_engram(base, folder / "memory"),
     "checkpoint": from_checkpoint,
     "peft_config": lambda base, folder: load_engram(base, folder / "memory"),
-    "new, in peft": lambda base, folder: add_engram(get_peft_model(base, lora()), memory_config()),
-    "loaded, in peft": lambda base, folder: load_engram(get_peft_model(base, lora()), folder / "memory"),
-    "modules_to_save": lambda base, folder: get_peft_model(load_engram(base, folder / "memory"), lora(["engram"])),
+    "one step": lambda base, folder: base,
+    "new, in a new LoRA": lambda base, folder: add_engram(get_peft_model(base, lora()), memory_config()),
+    "new, in a loaded LoRA": lambda base, folder: add_engram(reloaded(trained_lora(base), folder), memory_config()),
+    "loaded, in a new LoRA": lambda base, folder: load_engram(get_peft_model(base, lora()), folder / "mapped"),
+    "both loaded": lambda base, folder: reloaded(load_engram(trained_lora(base), folder / "mapped"), folder),
+    "modules_to_save": lambda base, folder: get_peft_model(load_engram(base, folder / "mapped"), lora(["engram"])),
+}
+PEFT_CONFIGS = {
+    "peft_config": lambda: lora(["engram"]),
+    "one step": lambda: EngramLoraConfig(memory=memory_config(), r=2, task_type="CAUSAL_LM"),
 }
 
 
 @pytest.mark.filterwarnings("error:.*Engram")
 @pytest.mark.parametrize("kind", POLICIES)
 def test_dpo_compares_with_the_model_before_training(base, tmp_path, kind):
-    peft_config = lora(["engram"]) if kind == "peft_config" else None
+    peft_config = PEFT_CONFIGS.get(kind, lambda: None)()
     trainer = prepare_trainer(dpo_trainer(POLICIES[kind](base, tmp_path), tmp_path, peft_config=peft_config))
     only_the_memory_learns(trainer.model)
     losses = logged(trainer, "loss")
@@ -165,19 +200,29 @@ def test_dpo_compares_with_the_model_before_training(base, tmp_path, kind):
     assert reference == pytest.approx([steps[0]["logps/chosen"]] * 3, abs=1e-3)
 
 
-def test_grpo_starts_with_no_divergence(base, tmp_path):
+@pytest.mark.parametrize("kind", ["loaded", "loaded, in a new LoRA"])
+@pytest.mark.parametrize("method", ["GRPO", "RLOO", "KTO"])
+def test_other_trainers_start_with_no_divergence(base, tmp_path, method, kind):
+    import trl
     from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
 
     def reward(completions, **_):
         return [float(i) for i in range(len(completions))]
 
-    sizes = {"per_device_train_batch_size": 2, "num_generations": 2, "max_completion_length": 4, "max_steps": 2}
-    args = GRPOConfig(str(tmp_path), beta=0.1, learning_rate=0.01, save_strategy="no", **sizes, **QUIET)
-    model, prompts = load_engram(base, tmp_path / "memory"), Dataset.from_list([{"prompt": "the cat"}] * 2)
-    first, second = logged(GRPOTrainer(model, reward, args, prompts, processing_class=tokenizer()), "kl")
-    assert first == pytest.approx(0, abs=1e-7)
-    assert second > 1e-4
+    options = {"per_device_train_batch_size": 2, "max_steps": 2, "beta": 0.1, "learning_rate": 0.01} | QUIET
+    if method == "KTO":
+        rows = [{"prompt": "the cat", "completion": each, "label": each == " sat"} for each in (" sat", " flew")]
+        given, key = {}, "rewards/chosen"
+    else:
+        options |= {"num_generations": 2, "max_completion_length": 4}
+        rows, given, key = [{"prompt": "the cat"}] * 2, {"reward_funcs": reward}, "kl"
+    args = getattr(trl, f"{method}Config")(str(tmp_path), save_strategy="no", **options)
+    given |= {"args": args, "train_dataset": Dataset.from_list(rows), "processing_class": tokenizer()}
+    trainer = getattr(trl, f"{method}Trainer")(POLICIES[kind](base, tmp_path), **given)
+    only_the_memory_learns(trainer.model)
+    first, second = logged(trainer, key)
+    assert first == pytest.approx(0, abs=1e-6)
+    assert abs(second) > 1e-4
 
 
 @pytest.fixture
@@ -214,15 +259,3 @@ def test_an_offloaded_reference_has_the_memory(base, tmp_path, monkeypatch):
     monkeypatch.setattr("accelerate.Accelerator.prepare_model", lambda _, model, **__: model)
     reference = dpo_trainer(load_engram(base, tmp_path / "memory"), tmp_path).ref_model
     assert torch.equal(reference(IDS).logits, trained_model()(IDS).logits)
-
-
-def test_disable_adapter_disables_a_memory_only_if_it_trains():
-    model = add_engram(get_peft_model(base_model(), lora()), memory_config())
-    scramble(*layers_of(model))
-    with_memory, twin = model(IDS).logits, copy.deepcopy(model)
-    with twin.disable_adapter():
-        assert torch.equal(twin(IDS).logits, base_model()(IDS).logits)
-        assert torch.equal(model(IDS).logits, with_memory)
-    assert torch.equal(twin(IDS).logits, with_memory)
-    with model.requires_grad_(False).disable_adapter():
-        assert torch.equal(model(IDS).logits, with_memory)

@@ -96,21 +96,23 @@ def test_lora_beside_it(engram_first, tmp_path):
             optimizer.step()
         save_engram(model, tmp_path)
     learning = [name for name, grad in gradients(model).items() if grad.any()]
-    assert {".engram." in name for name in learning} == {".lora_" in name for name in learning} == {True, False}
+    assert {".engram." in name for name in learning} == {".q_proj." in name for name in learning} == {True, False}
     assert learning == list(gradients(model))
     cached, uncached = (model.eval().generate(**batch, max_new_tokens=5, use_cache=each) for each in (True, False))
     assert torch.equal(cached, uncached)
 
     reloaded = lora(base_model())
-    reloaded.load_state_dict({name: each for name, each in model.named_parameters() if ".lora_" in name}, strict=False)
+    reloaded.load_state_dict({name: each for name, each in model.named_parameters() if "q_proj" in name}, strict=False)
     assert torch.equal(load_engram(reloaded, tmp_path)(**batch).logits, model(**batch).logits)
 
 
 def test_peft_drops_nothing_silently(tmp_path):
-    with pytest.warns(UserWarning, match="frozen and untrained"):
-        lora(frozen_base()).train()(tokens())
-    with pytest.warns(UserWarning, match="table stays empty"):
-        lora(add_engram(base_model(), memory_config(), table_only=True)).train()(tokens())
+    table_only = add_engram(base_model(), memory_config(), table_only=True)
+    everywhere = get_peft_model(frozen_base(), LoraConfig(target_modules="all-linear"))
+    for model in lora(frozen_base()), lora(table_only), everywhere:
+        for _ in range(2):
+            with pytest.raises(ValueError, match=r"would train none of it.*add_engram after.*modules_to_save"):
+                model.train()(tokens())
     with pytest.raises(ValueError, match=r"could not rebuild them: .*lora_A"):
         save_engram(get_peft_model(trained_model(), LoraConfig(target_modules="all-linear")), tmp_path)
 
@@ -118,19 +120,19 @@ def test_peft_drops_nothing_silently(tmp_path):
 @pytest.mark.parametrize("modules_to_save", [None, ["engram"]])
 def test_lora_on_every_linear_layer(modules_to_save, tmp_path):
     config = LoraConfig(r=2, target_modules="all-linear", modules_to_save=modules_to_save, task_type="CAUSAL_LM")
-    model, batch = get_peft_model(frozen_base(), config).train(), {"input_ids": tokens()}
+    model, batch = (
+        get_peft_model(frozen_base() if modules_to_save else trained_model(), config).train(),
+        {"input_ids": tokens()},
+    )
     optimizer, losses = torch.optim.Adam(model.parameters(), lr=2e-2), []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(5):
-            optimizer.zero_grad()
-            losses.append(loss_of(model, batch))
-            losses[-1].backward()
-            optimizer.step()
+    for _ in range(5):
+        optimizer.zero_grad()
+        losses.append(loss_of(model, batch))
+        losses[-1].backward()
+        optimizer.step()
     assert losses[-1] < losses[0] - 0.3
     assert all(grad.any() for grad in gradients(model).values())
     assert any(".engram." in name for name in gradients(model))
-    assert sum("table stays random" in str(each.message) for each in caught) == (0 if modules_to_save else 1)
 
     logits, ids = model.eval()(**batch).logits, batch["input_ids"]
     beside = model.generate(**batch, inputs_embeds=model.get_input_embeddings()(ids), max_new_tokens=2)
@@ -181,8 +183,11 @@ def check_sharded_adapter(rank, folder):
     gathered = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     if rank == 0:  # as `Trainer` does it
         model.save_pretrained(folder / "gathered", state_dict=gathered)
-    with pytest.raises(ValueError, match="lacks the sharded Engram memory"):  # as accelerate resumes
-        set_peft_model_state_dict(model, get_peft_model_state_dict(model))
+    state = copy.deepcopy(get_peft_model_state_dict(model))
+    for layer in layers_of(model):
+        layer.reset_parameters()
+    set_peft_model_state_dict(model, state)  # as accelerate resumes
+    assert torch.equal(model(tokens()).logits, trained_model()(tokens()).logits)
 
 
 def check_split_documents(rank):

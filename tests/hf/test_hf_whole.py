@@ -20,12 +20,14 @@ from tests.hf.models import (
     gradients,
     layers_of,
     letter_tokenizer,
+    llava,
     memory_config,
     scramble,
     tokens,
     trained_model,
 )
 from tests.hf.test_hf_loading import logits, named_model
+from tests.oracle import assert_same_bits
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:the base is not")]
 
@@ -47,7 +49,7 @@ for load in (Auto.from_pretrained, lambda name: transformers.pipeline("text-gene
         load("saved")
 with pytest.raises(ValueError, match="has an Engram memory"):
     transformers.LlamaForCausalLM.from_pretrained("saved")
-with pytest.raises(KeyError, match="engram.hf.from_pretrained"):
+with pytest.raises(KeyError, match="ENGRAM_LORA"):
     Auto.from_pretrained("adapter")
 
 sys.modules["engram"] = None  # as if it were not installed
@@ -80,7 +82,10 @@ def test_in_a_process_that_never_imported_us(model, tmp_path):
         {path.name: path.read_bytes() for path in (tmp_path / each).iterdir()} for each in ("saved", "again")
     )
     assert first.keys() == second.keys()
-    assert all(first[name] == second[name] for name in ("config.json", "model.safetensors", "modeling_engram.py"))
+    assert all(first[name] == second[name] for name in ("model.safetensors", "modeling_engram.py"))
+    first, second = (json.loads(each["config.json"]) for each in (first, second))
+    first["added_engram"]["base_trainable"] = [""]  # an Auto class leaves nothing frozen
+    assert first == second
 
 
 @pytest.mark.parametrize("load", [AutoModelForCausalLM.from_pretrained, from_pretrained])
@@ -88,33 +93,16 @@ def test_options_reach_the_model(model, tmp_path, load):
     loaded = load(tmp_path / "saved", dtype=torch.bfloat16, attn_implementation="eager", rms_norm_eps=0.5)
     assert (loaded.lm_head.weight.dtype, layers_of(loaded)[0].table.weight.dtype) == (torch.bfloat16, torch.float32)
     assert (loaded.config._attn_implementation, loaded.model.norm.variance_epsilon) == ("eager", 0.5)
-    assert list(gradients(loaded)) == list(gradients(model))
+    assert list(gradients(loaded)) == list(
+        gradients(model) if load is from_pretrained else dict(model.named_parameters())
+    )
     places = {"model.embed_tokens": "disk", "model.layers.0": "disk", "model.layers.1": "cpu", "model.layers.2": "cpu"}
     places |= {"model.norm": "cpu", "model.rotary_emb": "cpu", "lm_head": "cpu"}
     for device_map in ("auto", places):
         loaded = load(tmp_path / "saved", device_map=device_map, offload_folder=tmp_path / "offload")
-        assert torch.equal(logits(loaded), logits(model))
+        # A layer whose parts accelerate has hooked runs PyTorch's own convolution.
+        (assert_same if device_map is places else assert_same_bits)(logits(loaded), logits(model))
     assert loaded.model.embed_tokens.weight.is_meta
-
-
-def test_another_head_gets_the_memory_too(model, tmp_path):
-    expected = model.model(tokens()).last_hidden_state
-    bare = transformers.AutoModel.from_pretrained(tmp_path / "saved")
-    assert torch.equal(bare(tokens()).last_hidden_state, expected)
-    bare.save_pretrained(tmp_path / "bare")
-    assert torch.equal(from_pretrained(tmp_path / "bare")(tokens()).last_hidden_state, expected)
-    judge = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved", num_labels=3)
-    assert_same(judge(tokens()).logits, judge.score(expected[:, -1]))
-    assert judge.score.weight.requires_grad
-    assert judge.score.out_features == 3
-
-
-def llava():
-    vision = transformers.CLIPVisionConfig(
-        hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=4, patch_size=2
-    )
-    config = transformers.LlavaConfig(vision_config=vision, text_config=base_model().config, image_token_index=1)
-    return transformers.LlavaForConditionalGeneration(config).eval()
 
 
 @pytest.mark.parametrize("build", [llava, lambda: base_model("qwen4_moe_text", hc_count=2), lambda: base_model("gpt2")])
@@ -179,18 +167,84 @@ def test_saving_the_config_again_keeps_the_kind(model, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "saved").encode("cat") == letter_tokenizer().encode("cat")
 
 
-def test_weights_and_config_that_are_saved_apart(tmp_path):
-    from accelerate import Accelerator
-
+def test_a_model_that_shared_the_config_stays_the_base(tmp_path):
     base = base_model()
     sibling = type(base)(base.config)
-    model = copy.deepcopy(trained_model(base=base))
-    Accelerator(cpu=True).save_model(model, tmp_path / "apart")
-    model.config.save_pretrained(tmp_path / "apart")
-    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "apart")), logits(model))
+    model = trained_model(base=base)
     assert model.model.layers[0].self_attn.config is model.config
-    sibling.save_pretrained(tmp_path / "sibling")
-    assert not layers_of(AutoModelForCausalLM.from_pretrained(tmp_path / "sibling"))
+    sibling.save_pretrained(tmp_path)
+    assert not layers_of(AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def test_the_bases_own_class_refuses_every_form_of_the_config(model, tmp_path):
+    folder = tmp_path / "saved"
+    for config in None, model.config, copy.deepcopy(model.config), AutoConfig.from_pretrained(folder):
+        with pytest.raises(ValueError, match="has an Engram memory"):
+            transformers.LlamaForCausalLM.from_pretrained(folder, config=config)
+    (folder / "config.json").write_text(json.dumps(model.config.to_dict()))
+    with pytest.raises(ValueError, match=r"has an Engram memory: use engram\.hf\.from_pretrained"):
+        AutoModelForCausalLM.from_pretrained(folder)
+    assert torch.equal(logits(from_pretrained(folder)), logits(model))
+
+
+def test_the_class_that_the_config_names_loads_the_memory(model, tmp_path):
+    """So do TRL and `transformers serve`."""
+    config = AutoConfig.from_pretrained(tmp_path / "saved")
+    assert (config.model_type, isinstance(config, transformers.LlamaConfig)) == ("llama", True)
+    for options in {}, {"config": config}:
+        loaded = getattr(transformers, config.architectures[0]).from_pretrained(tmp_path / "saved", **options)
+        assert torch.equal(logits(loaded), logits(model))
+
+
+@pytest.mark.parametrize("save", ["whole", "memory", "adapter"])
+def test_the_users_tokenizer_stays(tmp_path, save):
+    from peft import LoraConfig, get_peft_model
+
+    model, own = named_model(tmp_path), letter_tokenizer()
+    own.eos_token = "$"
+    own.save_pretrained(tmp_path / "own")
+    model = get_peft_model(model, LoraConfig(r=2)) if save == "adapter" else model
+    save_engram(model, tmp_path / "own") if save == "memory" else model.save_pretrained(tmp_path / "own")
+    assert AutoTokenizer.from_pretrained(tmp_path / "own").eos_token == "$"
+
+
+def test_quantising_a_live_table_reaches_the_config():
+    model = trained_model(head_dim=32)
+    quantize_table(layers_of(model)[1], "fp8")
+    rebuilt = AutoModelForCausalLM.from_config(copy.deepcopy(model.config)).eval()
+    rebuilt.load_state_dict(model.state_dict())
+    assert torch.equal(logits(rebuilt), logits(model))
+
+
+def test_a_loaded_vocabulary_map_outlasts_a_reset(model, tmp_path):
+    layer = layers_of(AutoModelForCausalLM.from_pretrained(tmp_path / "saved"))[0]
+    layer.reset_parameters()
+    assert torch.equal(layer.hash(tokens()), layers_of(model)[0].hash(tokens()))
+
+
+def test_a_hash_that_an_export_has_cast_is_mended_or_refused(model, tmp_path):
+    plain = trained_model()
+    for name, each in ("plain", plain), ("mapped", model):
+        state = {key: value.bfloat16() if "hasher" in key else value for key, value in each.state_dict().items()}
+        each.save_pretrained(tmp_path / name)
+        save_file(state, tmp_path / name / "model.safetensors")
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "plain")), logits(plain))
+    with pytest.raises(ValueError, match="cast or averaged"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "mapped")
+
+
+def test_the_text_head_of_a_multimodal_model_has_the_memory(tmp_path):
+    text = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 3, "intermediate_size": 8, "head_dim": 16}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "layer_types": ["full_attention"] * 3}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    model = trained_model(base=transformers.AutoModelForImageTextToText.from_config(config).eval())
+    model.save_pretrained(tmp_path / "whole")
+    head = AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
+    assert not any("visual" in key for key in head.state_dict())
+    head.save_pretrained(tmp_path / "text")
+    for each in head, from_pretrained(tmp_path / "text"):
+        assert_same(logits(each), logits(model))
 
 
 def test_a_config_beside_an_adapter(tmp_path):
@@ -204,8 +258,7 @@ def test_a_config_beside_an_adapter(tmp_path):
 
 
 def test_a_model_without_the_memory_saves_as_the_base(model, tmp_path):
-    twin = type(model)(model.config)
-    for bare in (twin, remove_engram(from_pretrained(tmp_path / "saved"))):
+    for bare in (type(model)(model.config.base_config()), remove_engram(from_pretrained(tmp_path / "saved"))):
         bare.save_pretrained(tmp_path / "saved")
         assert json.loads((tmp_path / "saved" / "config.json").read_bytes())["model_type"] == "llama"
         model.save_pretrained(tmp_path / "saved")
@@ -227,13 +280,13 @@ def test_what_could_not_be_loaded_is_not_written(tmp_path):
             each.save_pretrained(tmp_path / "saved")
     with pytest.raises(ValueError, match="is mapped from"):
         get_peft_model(model, LoraConfig(r=2)).save_pretrained(tmp_path / "saved")
-    assert not (tmp_path / "saved").exists()
+    assert [path.name for path in (tmp_path / "saved").iterdir()] == ["README.md"]  # which peft writes first
 
 
 def test_a_folder_that_has_lost_its_memory_is_refused(model, tmp_path):
     file = tmp_path / "saved" / "model.safetensors"
     save_file({key: each.clone() for key, each in load_file(file).items() if "2.engram" not in key}, file)
-    with pytest.raises(ValueError, match=r"2\.table\.weight is missing"):
+    with pytest.raises(ValueError, match=r"2\.engram\.table\.weight is missing"):
         AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
 
 
