@@ -12,8 +12,9 @@ PIP = $(BIN)/$(INSTALL) $(call pinned,tests)
 RUNNER := hypothesis pytest pytest-timeout
 VLLM ?= build/vllm
 TITAN ?= build/torchtitan
+LIGHTNING ?= build/lightning
 
-.PHONY: demo test test-fast test-engines test-vllm test-torchtitan test-newest test-torch-range lint benchmark sanitize
+.PHONY: demo test test-fast test-engines test-vllm test-torchtitan test-lightning test-newest test-torch-range lint benchmark sanitize
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_transformer.py
@@ -26,8 +27,8 @@ test-fast:
 
 # Other projects' engines and trainers, run for real on the CPU. They pin other versions, so each has an environment.
 # Those are installed without bytecode, and use few of their modules, so Python must be free to cache these.
-test-vllm test-torchtitan: export PYTHONDONTWRITEBYTECODE :=
-test-engines: test-vllm test-torchtitan
+test-vllm test-torchtitan test-lightning: export PYTHONDONTWRITEBYTECODE :=
+test-engines: test-vllm test-torchtitan test-lightning
 
 test-vllm: $(VLLM)/.ready
 	$(VLLM)/bin/pytest tests/engines/test_vllm*.py $(ARGS)
@@ -35,11 +36,15 @@ test-vllm: $(VLLM)/.ready
 test-torchtitan: $(TITAN)/.ready
 	$(TITAN)/bin/pytest tests/engines/test_torchtitan.py $(ARGS)
 
-# All checks on the newest of everything but torch and the engines. If they pass, those versions are the new pins.
+test-lightning: $(LIGHTNING)/.ready
+	$(LIGHTNING)/bin/pytest tests/engines/test_lightning.py $(ARGS)
+
+# All checks on the newest of everything but torch, vLLM and torchtitan. If they pass, those versions are the new pins.
 test-newest:
 	rm -rf build/newest
-	$(MAKE) lint test test-engines PINS= VENV=build/newest/tests VLLM=build/newest/vllm TITAN=build/newest/torchtitan
-	$(foreach name,tests vllm torchtitan,$(call freeze,build/newest/$(name),$(name)) &&) true
+	$(MAKE) lint test test-engines PINS= VENV=build/newest/tests VLLM=build/newest/vllm \
+		TITAN=build/newest/torchtitan LIGHTNING=build/newest/lightning
+	$(foreach name,tests vllm torchtitan lightning,$(call freeze,build/newest/$(name),$(name)) &&) true
 
 # The oldest and the newest torch that we support, each in an environment of its own.
 test-torch-range:
@@ -91,4 +96,9 @@ $(VLLM)/.ready: setup.cfg tests/constraints/vllm.txt tests/engines/vllm_requirem
 $(TITAN)/.ready: setup.cfg tests/constraints/torchtitan.txt
 	$(PYTHON) -m venv $(TITAN)
 	$(TITAN)/bin/$(INSTALL) --no-compile torch==2.13.0 torchtitan==0.3.0 -e . $(call pinned,torchtitan) $(RUNNER)
+	touch $@
+
+$(LIGHTNING)/.ready: setup.cfg tests/constraints/lightning.txt
+	$(PYTHON) -m venv $(LIGHTNING)
+	$(LIGHTNING)/bin/$(INSTALL) --no-compile torch==2.13.0 lightning -e . $(call pinned,lightning) $(RUNNER)
 	touch $@

@@ -19,6 +19,7 @@ SUITES = (
     "small",
     "startup",
     "layer",
+    "training",
     "step",
     "host",
     "tables",

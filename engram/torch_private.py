@@ -248,6 +248,16 @@ def communication_hook_name(ddp: Any) -> str | None:
     return ddp._get_ddp_logging_data().get("comm_hook")
 
 
+def divides_by_active_ranks(ddp: Any) -> bool:
+    """Whether it is inside `join(divide_by_initial_world_size=False)`, or has been."""
+    return ddp._join_config.enable and not getattr(ddp, "_divide_by_initial_world_size", True)
+
+
+def tensors_in(output: Any) -> Iterable[Tensor]:
+    """Those that DDP itself finds in a model's output."""
+    return nn.parallel.distributed._find_tensors(output)
+
+
 def process_group_named(name: Any) -> "torch.distributed.ProcessGroup":
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 

@@ -14,10 +14,12 @@ from engram import torch_private
 from engram.dispatch import routing
 from engram.dispatch.op import at_once
 from engram.functional.row_sums import mark_summed, sparse_gradient, summed_parts
+from engram.functional.unstepped import note_gradient
 from engram.kernels import memory
 from engram.kernels.row_sums.plan import add_rows
 from engram.kernels.shared.reference import starts_run
 
+SKIPPED = "engram_skipped"  # marks an empty `.grad` that stands for none, where DDP needs one
 # By `.grad` tensor, so that `zero_grad` frees them.
 _totals = WeakIdKeyDictionary()
 _lock = threading.Lock()  # autograd's own doesn't cover hooks
@@ -42,6 +44,10 @@ def _on_gradient(grad: Tensor) -> None:
 
 def _accumulate(weight: Tensor, incoming: tuple[Tensor | None]) -> tuple[Tensor] | None:
     grad, (new,) = weight.grad, incoming
+    if new is not None:
+        note_gradient(weight, new)
+        if getattr(grad, SKIPPED, False):
+            grad = weight.grad = None
     if grad is None or new is None or torch.is_grad_enabled() or not (_holds_rows(grad) and _holds_rows(new)):
         return None
     with _lock:

@@ -48,7 +48,8 @@ def split_parameters(model: nn.Module, *, head: nn.Module | None = None) -> Spli
 def param_groups(model: nn.Module, lr: float, weight_decay: float) -> list[dict[str, Any]]:
     """The paper's recipe, for `torch.optim.AdamW`: tables at 5 × `lr`, and no decay on tables, norms and biases.
 
-    Sparse tables are left out: give those to `RowAdam`. So are frozen parameters, and groups that would be empty.
+    Sparse tables are left out: `create_optimizer` gives those to `RowAdam`. So are
+    frozen parameters, and groups that would be empty.
     A group's `lr_scale`, 5 or 1, is already in its `lr`. A schedule that overwrites `lr` must multiply by it.
     """
     decayed, undecayed, tables = [], [], []
