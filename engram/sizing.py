@@ -94,23 +94,26 @@ class NgramCounter:
         self._least = {order: np.empty(0, np.uint64) for order in range(2, config.max_ngram + 1)}
         self._history: Tensor | None = None
 
-    def add(self, ids: Tensor, mask: Tensor | None = None, seq_idx: Tensor | None = None) -> None:
-        """`[B, S]`. A further call continues the same sequences."""
+    def start_sequences(self) -> None:
+        self._history = None
+
+    def add(self, ids: Tensor, mask: Tensor | None = None, seq_idx: Tensor | None = None) -> Tensor:
+        """`[B, S]`. A further call continues the same sequences. Gives each unmasked token's n-gram, last id first."""
         config = self._config
         tokens = reference.after_history(checked_tokens(ids, mask, config.vocab_size), self._history, config.max_ngram)
         self._history = tokens[:, 1 - config.max_ngram :]
         segment = None if seq_idx is None else reference.number_segments(seq_idx.long(), None)
         windows = reference.ngram_windows(tokens, segment, config.max_ngram, config.pad_token_id, config.cut_at_pad)
         windows = windows.flatten(0, 1) if mask is None else windows[mask.bool()]
-        if self._token_map is not None:
-            windows = self._token_map[windows]
+        mapped = windows if self._token_map is None else self._token_map[windows]
         self._tokens += len(windows)
         hashes = np.zeros(len(windows), np.uint64)
-        for order, column in enumerate(windows.numpy().view(np.uint64).T, start=1):
+        for order, column in enumerate(mapped.numpy().view(np.uint64).T, start=1):
             hashes = _scrambled(hashes + column)
             if (least := self._least.get(order)) is not None:
                 new = hashes if len(least) < _KEPT else hashes[hashes < least[-1]]
                 self._least[order] = _least_distinct(np.concatenate([least, new]))
+        return windows
 
     def report(self, dtype: torch.dtype, also: Iterable[int], position: int = 0) -> SizeReport:
         """`also` names sizes to show beside those round the suggested one. `position` is that in `layer_ids`."""

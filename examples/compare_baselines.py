@@ -40,7 +40,7 @@ def run(name: str, text: Tensor, steps: int, seed: int) -> tuple[float, int]:
     torch.manual_seed(seed)
     model = MODELS[name]().to(text.device)
     training_text, validation_text = demo.split_text(text)
-    demo.train(model, [demo.adamw(model)], training_text, steps, name, seed)
+    demo.train(model, training_text, steps, name, seed)
     return demo.validation_loss(model, validation_text), demo.count_parameters(model)
 
 

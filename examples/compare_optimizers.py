@@ -14,8 +14,7 @@ from torch import Tensor
 
 from engram.optim import RowAdam, Sinkhorn, table_parameters
 
-# AdamW trains the rest of each model, and a dense table too. All tables get the rate of `param_groups`.
-TABLE_RATE = 5 * demo.LEARNING_RATE
+# AdamW trains the rest of each model, and a dense table too. All tables get the same rate.
 SPARSE_OPTIMIZERS = {
     "dense AdamW": None,
     "RowAdam": RowAdam,
@@ -30,12 +29,8 @@ def run(name: str, text: Tensor, steps: int, seed: int) -> tuple[float, int]:
     sparse_optimizer = SPARSE_OPTIMIZERS[name]
     model = demo.Transformer(dataclasses.replace(demo.MEMORY, sparse=sparse_optimizer is not None)).to(text.device)
     (table,) = table_parameters(model)
-    optimizers = [demo.adamw(model)]
-    if sparse_optimizer is not None:
-        optimizers.append(sparse_optimizer([table], TABLE_RATE))
     training_text, validation_text = demo.split_text(text)
-    demo.train(model, optimizers, training_text, steps, name, seed)
-    state = optimizers[-1].state[table]
+    state = demo.train(model, training_text, steps, name, seed, table_optimizer=sparse_optimizer).state[table]
     return demo.validation_loss(model, validation_text), sum(state[key].nbytes for key in state if key != "step")
 
 

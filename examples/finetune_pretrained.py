@@ -18,9 +18,10 @@ from torch import Tensor
 from tqdm import trange
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
-from engram import Engram, EngramConfig
+from engram import EngramConfig
 from engram.hf import add_engram, load_engram, save_engram
-from engram.optim import param_groups
+from engram.inspection import inspect_memory
+from engram.optim import create_optimizer
 
 CONTEXT, BATCH, HELD_OUT_WINDOWS = 128, 4, 32
 LEARNING_RATE = 3e-3
@@ -73,29 +74,17 @@ def held_out_loss(model: Any, windows: Tensor) -> float:
 
 def train(model: Any, windows: Tensor, steps: int, learning_rate: float) -> None:
     """The model stays in eval mode: in so short a run, dropout only costs time."""
-    optimizer = torch.optim.AdamW(param_groups(model, learning_rate, weight_decay=0.0), fused=True)
+    optimizer = create_optimizer(model, learning_rate, max_grad_norm=1.0)
     schedule = get_linear_schedule_with_warmup(optimizer, steps // 20, steps)
     shuffle = torch.Generator().manual_seed(0)
     epochs = (torch.randperm(len(windows), generator=shuffle).split(BATCH) for _ in itertools.count())
     for _, batch in zip(progress := trange(steps), itertools.chain.from_iterable(epochs), strict=False):
         loss = next_token_loss(model, windows[batch])
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
         progress.set_postfix(loss=f"{loss.item():.3f}")
-
-
-@torch.no_grad()
-def gate_values(model: Any, ids: Tensor) -> list[float]:
-    """The first Engram layer's gate at each of `ids`."""
-    layer = next(module for module in model.modules() if isinstance(module, Engram))
-    calls = []
-    with layer.register_forward_pre_hook(lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True):
-        model(ids[None], use_cache=False)
-    args, kwargs = calls[0]
-    return layer(*args, **kwargs, return_gate=True)[1].flatten().tolist()
 
 
 def draw_gates(tokens: list[str], gates: list[float], path: Path) -> None:
@@ -171,8 +160,11 @@ def main() -> None:
     sample = reloaded.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
     sys.stdout.reconfigure(errors="replace")  # the model may write what the terminal can't show
     print(f"sample:\n{tokenizer.decode(sample[0])}\n")
-    draw_gates([tokenizer.decode([token]) for token in passage], gate_values(reloaded, passage), args.out / "gates.png")
-    print(f"drew {args.out / 'gates.png'}")
+    batches = held_out.split(BATCH)
+    report = inspect_memory(reloaded, batches, lambda batch: next_token_loss(reloaded, batch), tokenizer=tokenizer)
+    (layer,) = report.layers.values()
+    draw_gates([token.text for token in layer.passage], [token.gate for token in layer.passage], args.out / "gates.png")
+    print(f"drew {args.out / 'gates.png'}\n\n{report}")
 
 
 if __name__ == "__main__":

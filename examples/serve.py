@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from train_transformer import BLOCKS, CONTEXT, HEADS, MEMORY, WIDTH, Transformer, adamw, read_text, split_text, train
+from train_transformer import BLOCKS, CONTEXT, HEADS, MEMORY, WIDTH, Transformer, read_text, split_text, train
 
 SLOTS = 4
 CHUNK = 8  # the most tokens that a request has in one step
@@ -136,7 +136,7 @@ def main() -> None:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     torch.manual_seed(0)
     model, (seen, text) = Transformer(MEMORY).to(device), split_text(read_text(None))
-    train(model, [adamw(model)], seen.to(device), args.steps, "training")
+    train(model, seen.to(device), args.steps, "training")
     requests = []
     for _ in range(args.requests):
         start, prompt, more = (int(torch.randint(*span, ())) for span in ((0, len(text) - 32), (3, 32), (8, 32)))

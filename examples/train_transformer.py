@@ -8,21 +8,25 @@ import argparse
 import os
 from pathlib import Path
 from pydoc_data.topics import topics
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 from tqdm import trange
 
 from engram import Engram, EngramConfig
-from engram.optim import param_groups
+from engram.inspection import inspect_memory
+from engram.optim import create_optimizer
 
 BYTES, WIDTH, HEADS, BLOCKS = 256, 64, 4, 2
 CONTEXT, BATCH, LEARNING_RATE = 64, 32, 3e-3
-MEMORY = EngramConfig(WIDTH, BYTES, layer_ids=(1,), max_ngram=4, heads_per_ngram=2, head_dim=16, rows_per_head=8192)
+MEMORY = EngramConfig(
+    WIDTH, BYTES, layer_ids=(1,), max_ngram=4, heads_per_ngram=2, head_dim=16, rows_per_head=8192, sparse=True
+)
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
@@ -64,13 +68,11 @@ def next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:
     return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
 
-def adamw(model: nn.Module) -> Optimizer:
-    return torch.optim.AdamW(param_groups(model, LEARNING_RATE, weight_decay=0.1), fused=True)
-
-
-def train(model: nn.Module, optimizers: list[Optimizer], text: Tensor, steps: int, title: str, seed: int = 0) -> None:
+def train(model: nn.Module, text: Tensor, steps: int, title: str, seed: int = 0, **options: Any) -> Any:
+    """Returns the optimizer, which takes `options`."""
     wrapped = DistributedDataParallel(model) if dist.is_initialized() else model
-    schedules = [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps) for optimizer in optimizers]
+    optimizer = create_optimizer(model, LEARNING_RATE, weight_decay=0.1, **options)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     windows, sampler = text.unfold(0, CONTEXT + 1, 1), torch.Generator().manual_seed(seed)
 
     progress = trange(steps, desc=f"{title:16}", disable=RANK > 0)
@@ -79,12 +81,12 @@ def train(model: nn.Module, optimizers: list[Optimizer], text: Tensor, steps: in
         starts = torch.randint(len(windows), (max(BATCH, RANKS),), generator=sampler)[RANK::RANKS]
         loss = next_byte_loss(wrapped, windows[starts])
         loss.backward()
-        for optimizer, schedule in zip(optimizers, schedules, strict=True):
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
     model.eval()
+    return optimizer
 
 
 @torch.no_grad()
@@ -100,7 +102,11 @@ def report(models: dict[str, Transformer], text: Tensor, path: Path) -> None:
         print(f"{name:16}{validation_loss(trained, text):16.3f}{count_parameters(trained):12,}")
     model = models["with memory"]
     added, in_table = count_parameters(model.memory), count_parameters(model.memory.table)
-    print(f"The memory adds {added:,} parameters, {in_table:,} of them in its table. Losses are in nats per byte.")
+    print(f"The memory adds {added:,} parameters, {in_table:,} of them in its table. Losses are in nats per byte.\n")
+    windows = text.unfold(0, CONTEXT + 1, CONTEXT)[:2048]
+    batches = windows.tensor_split(-(-len(windows) // BATCH))  # of nearly one size, since the report takes their mean
+    as_text = SimpleNamespace(decode=lambda ids: bytes(ids).decode("ascii", "backslashreplace"))
+    print(inspect_memory(model, batches, lambda batch: next_byte_loss(model, batch), tokenizer=as_text), end="\n\n")
 
     torch.save(model.state_dict(), path)
     reloaded = Transformer(MEMORY).to(text.device).eval()
@@ -157,7 +163,7 @@ def main() -> None:
     for name, memory in ("without memory", None), ("with memory", MEMORY):
         torch.manual_seed(0)
         model = models[name] = Transformer(memory).to(text.device)
-        train(model, [adamw(model)], training_text, args.steps, name)
+        train(model, training_text, args.steps, name)
     if RANK == 0:
         report(models, validation_text, args.out)
     if dist.is_initialized():

@@ -13,11 +13,12 @@ from engram.functional.gate import KeysAndValue, apply_gate
 from engram.functional.gate_mean import record_gate_mean
 from engram.modules.initialization import SelfInitializing
 from engram.modules.outputs import unviewed
+from engram.modules.switch import Switchable
 
 _BUFFERS = ("weight_fused", "gate_mean")
 
 
-class EngramGate(SelfInitializing):
+class EngramGate(SelfInitializing, Switchable):
     """Adds a looked-up value to each residual stream, as far as the stream agrees with its key.
 
         z[h]   = RMSNorm(x[h]) · RMSNorm(k[h]) / √D
@@ -108,6 +109,11 @@ class EngramGate(SelfInitializing):
         options, save = (self.eps, self.clamp_value, self.residual, self.zero_centered), return_gate or self.track_gate
         # Never `weight_fused`: a write through `.data`, or beside a compiled graph, would leave it stale unnoticed.
         weights = torch_private.attributes(self, EngramGate, "weight_hidden", "weight_embed")
+        if self.is_disabled:
+            gate = apply_gate(hidden_states, kv, weights[0], weights[1], token_mask, options, True, False)[2]
+            out, gate = self.in_place_of((None, gate), hidden_states)
+            out = hidden_states.copy_(out) if inplace else out
+            return (out, gate) if return_gate else out
         out, _, gate, _, _ = apply_gate(hidden_states, kv, weights[0], weights[1], token_mask, options, save, inplace)
         if self.track_gate and not gate.is_meta:
             if self.gate_mean.is_meta:  # a loader has replaced the weights alone

@@ -21,12 +21,13 @@ from engram.modules.initialization import SelfInitializing
 from engram.modules.pool import EngramPool
 from engram.modules.projection import KeyValueProjection, QuorumProjection
 from engram.modules.state import EngramState, refuse_capture
+from engram.modules.switch import Switchable
 from engram.modules.table import NOT_STORED, Table, innermost, rows_to_read
 
 _PARTS = "hasher", "table", "projection", "gate", "conv"
 
 
-class Engram(SelfInitializing):
+class Engram(SelfInitializing, Switchable):
     """One layer of n-gram memory: hash, table, projection, gate and short convolution.
 
     Args:
@@ -121,7 +122,8 @@ class Engram(SelfInitializing):
             return_gate: also return the gate values, `[B, S, H]`, detached.
         """
         if self._context is not None:
-            return self._context.forward(self, hidden_states, input_ids, token_mask, seq_idx, state, return_gate)
+            result = self._context.forward(self, hidden_states, input_ids, token_mask, seq_idx, state, return_gate)
+            return self.in_place_of(result, hidden_states) if self.is_disabled else result
         if torch.compiler.is_dynamo_compiling() and not torch_private.is_exporting():
             pipeline.let_differences_vary(self)
         hasher, table, projection, gate, conv = torch_private.attributes(self, Engram, *_PARTS)
@@ -143,7 +145,8 @@ class Engram(SelfInitializing):
         out, g, gated, following = mixed
         if state is not None and tokens is not None and input_ids.shape[1] > 0:
             state._advance(tokens, gated, following, seq_idx, segment)
-        return (out, g) if return_gate else out
+        result = (out, g) if return_gate else out
+        return self.in_place_of(result, hidden_states) if self.is_disabled else result
 
     def hash(
         self,
@@ -228,7 +231,8 @@ class Engram(SelfInitializing):
         if torch.compiler.is_dynamo_compiling() and not torch_private.is_exporting():
             pipeline.let_differences_vary(self)
         parts = torch_private.attributes(self, Engram, *_PARTS)
-        return serving.step(self, parts, hidden, input_ids, pool, slots, cu_seqlens, token_mask, commit)
+        out = serving.step(self, parts, hidden, input_ids, pool, slots, cu_seqlens, token_mask, commit)
+        return self.in_place_of(out, hidden) if self.is_disabled else out
 
     def extra_repr(self) -> str:
         return f"layer_id={self.layer_id}, residual={self.residual}"

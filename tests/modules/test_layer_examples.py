@@ -34,7 +34,7 @@ def torchrun(ranks, folder, example, *arguments):
 
 
 def validation_losses(output):
-    assert output.count("gives equal logits") == 1
+    assert output.count("gives equal logits") == output.count("added / stream") == 1
     return [float(loss) for loss in re.findall(r"^with(?:out)? memory +([\d.]+)", output, re.MULTILINE)]
 
 
