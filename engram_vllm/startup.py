@@ -87,7 +87,7 @@ def _as_served(config: PreTrainedConfig) -> PreTrainedConfig:
     """The base's own config, so that vLLM treats the model as it would the base, but with our class."""
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
 
-    from engram.checkpoint.saved_memory import RECORD_VERSION, base_fields
+    from engram.checkpoint.saved_memory import base_fields
 
     class Checks(VerifyAndUpdateConfig):
         verify_and_update_config = staticmethod(check_flags)
@@ -95,8 +95,6 @@ def _as_served(config: PreTrainedConfig) -> PreTrainedConfig:
     if vllm.__version_tuple__[:2] < OLDEST_VLLM:
         raise ValueError(f"a model with an Engram memory needs vLLM 0.32 or later, but this is {vllm.__version__}")
     record = getattr(config, RECORD)
-    if (version := record.get("format_version", 1)) > RECORD_VERSION:
-        raise ValueError(f"the Engram memory was saved in format {version}, which needs a later engram-gate")
     if (base := record.get("base_class")) not in DECODERS:
         raise ValueError(
             f"vLLM serves an Engram memory on {', '.join(DECODERS)}, but this one is on {base or 'a custom model'}. "

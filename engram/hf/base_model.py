@@ -92,7 +92,9 @@ def checksum(tensor: Tensor, dtype: torch.dtype | None = None) -> str:
 
 def named_fields(name: str, **options: Any) -> dict[str, Any]:
     """The config of the base that `name` holds."""
-    return base_fields(fields_in(name, options))
+    fields = base_fields(fields_in(name, options))
+    fields.pop("_commit_hash", None)  # which some versions of transformers add
+    return fields
 
 
 def build_config(fields: dict[str, Any], name: str, options: Mapping[str, Any]) -> PreTrainedConfig:
@@ -144,7 +146,8 @@ def load_by_name(record: Record, name: str, **options: Any) -> Any:
     fields = named_fields(name, **{key: options[key] for key in (*HUB_OPTIONS, "revision") if key in options})
     if not fields:
         raise FileNotFoundError(f"{name} holds no model")
-    if stated.get("named_config") not in (None, _of_config(fields)):
+    as_version_3 = fields | {"_commit_hash": stated.get("options", {}).get("revision")}  # it kept that in the checksum
+    if stated.get("named_config") not in (None, _of_config(fields), _of_config(as_version_3)):
         raise ValueError(f"its {MODEL_CONFIG} has changed")
     if stated:  # the fingerprint then names such weights, or an adapter holds them
         options["ignore_mismatched_sizes"] = True

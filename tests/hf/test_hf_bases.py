@@ -1,5 +1,6 @@
 """A save without its base proves its base."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,18 @@ def test_a_base_that_changed_is_refused(tmp_path, change, is_before):
             from_pretrained(tmp_path / "memory", **options)
     model.save_pretrained(tmp_path / "kept")
     assert torch.equal(logits(from_pretrained(tmp_path / "kept")), logits(model))
+
+
+@pytest.mark.parametrize("is_version_3", [False, True])
+def test_a_base_is_the_same_to_a_transformers_that_adds_the_commit_to_its_config(tmp_path, monkeypatch, is_version_3):
+    model, fields_in = named_model(tmp_path), "engram.hf.base_model.fields_in"
+    fields = json.loads((tmp_path / "base" / "config.json").read_bytes()) | {"_commit_hash": None}
+    with monkeypatch.context() as patch:
+        patch.setattr("engram.hf.base_model.named_fields" if is_version_3 else fields_in, lambda *_, **__: dict(fields))
+        save_engram(model, tmp_path / "saved")
+    assert torch.equal(logits(from_pretrained(tmp_path / "saved")), logits(model))
+    monkeypatch.setattr(fields_in, lambda *_: dict(fields))
+    assert torch.equal(logits(from_pretrained(tmp_path / "saved")), logits(model))
 
 
 def test_a_name_that_now_holds_another_base(tmp_path):
