@@ -161,7 +161,7 @@ def demo_losses(steps: int) -> list[dict[str, Any]]:
     training_text, validation_text = demo.split_text(demo.read_text(None))
     torch.manual_seed(0)
     trained = demo.Transformer(demo.MEMORY)
-    demo.train(trained, [demo.adamw(trained)], training_text, steps, "the demo")
+    demo.train(trained, training_text, steps, "the demo")
     rows = []
     for stored in "fp32", "bf16", *(name for name, kind in FORMATS.items() if kind.holds(demo.MEMORY.head_dim)):
         model = copy.deepcopy(trained)

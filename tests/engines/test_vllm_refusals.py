@@ -71,7 +71,7 @@ def test_a_later_format_is_refused(folder, tmp_path):
     fields = json.loads((folder / "config.json").read_bytes())
     fields["added_engram"]["format_version"] += 1
     (tmp_path / "config.json").write_text(json.dumps(fields))
-    with pytest.raises(ValueError, match="newer than this release.* Upgrade engram-gate"):
+    with pytest.raises(ValueError, match=r"newer than this release.* Upgrade engram-gate"):
         configure(tmp_path)
 
 

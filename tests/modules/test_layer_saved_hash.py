@@ -16,6 +16,7 @@ ARITHMETIC = {
     "weighted mean": lambda a, b: 0.3 * a + 0.7 * b,
     "mean in the old dtype": lambda a, b: ((a + b) / 2).to(a.dtype),
     "bf16": lambda a, b: a.bfloat16(),
+    "bf16 and back, as a loader casts": lambda a, b: a.bfloat16().to(a.dtype),
     "fp64": lambda a, b: a.double(),
 }
 
@@ -64,7 +65,6 @@ def another_map():
     [
         *(lambda how=how: combined(how, seed=7) for how in ARITHMETIC.values()),
         lambda: combined(lambda a, b: a.half()),
-        lambda: combined(lambda a, b: a.bfloat16().to(a.dtype)),
         lambda: combined(lambda a, b: a + b),
         another_map,
     ],

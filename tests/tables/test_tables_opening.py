@@ -432,7 +432,8 @@ def test_a_hub_id_fetches_only_this_layers_files_from_one_commit(saved, tmp_path
     needed = {file for key, file in weight_map.items() if key.startswith(LAYER)}
     assert needed < set(weight_map.values())
     assert asked[0] == ("config.json", revision)
-    assert set(asked[1:]) == {(file, commit) for file in (*needed, INDEX, "config.json", "engram.json")}
+    small = INDEX, "config.json", "engram.json", "adapter_config.json"
+    assert set(asked[1:]) == {(file, commit) for file in (*needed, *small)}
     with pytest.raises(FileNotFoundError, match="owner/absent is no folder, and the Hub gave no config"):
         open_layer("owner/absent", 1)
 

@@ -58,6 +58,9 @@ def lower(
     name, parameters = str(function.attrs["global_symbol"]), [parameter.name for parameter in function.params]
     threads, shared = function.attrs["thread_extent"]["threadIdx.x"], function.attrs.get("dyn_shared_memory_buf", 0)
     source = '#include "prelude.h"\n' + re.sub(r"#include <.*>\n", "", artifact.kernel_source)
+    # For Blackwell, NVRTC would keep these offsets in two registers each, and `mix_backward` has none to spare.
+    for array in re.findall(r"__shared__ .* (\w+)\[\];", source):
+        source = source.replace(f"({array} + (", f"({array} + (int)(")
     return source, (name, parameters, int(threads), int(shared), aligned_lanes, dict(constants))
 
 
