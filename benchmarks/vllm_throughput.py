@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import statistics
 import time
 from typing import Any
 
@@ -23,14 +24,15 @@ SETTINGS = {
     "VLLM_LOGGING_LEVEL": "WARNING",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+LONG = 2048
+CASES = (1, 32, 32), (32, 32, 32), (1, LONG, 1)  # requests, and the tokens of each one's prompt and answer
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.vllm_throughput", description=__doc__)
     parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="(default: %(default)s)")
     parser.add_argument("--folder", default="out/vllm", help="for the model with a memory (default: %(default)s)")
-    parser.add_argument("--tokens", type=int, default=32, help="of each prompt and answer (default: %(default)s)")
-    parser.add_argument("--seconds", type=float, default=15.0, help="for each row (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=40.0, help="for each row (default: %(default)s)")
     parser.add_argument("--dtype", default="float32", help="of the base; the memory is fp32 (default: %(default)s)")
     parser.add_argument("--eager", action="store_true", help="don't compile")
     args = parser.parse_args()
@@ -38,26 +40,28 @@ def main() -> None:
     import vllm
 
     layer = _save_with_memory(args.base, args.folder)
-    options = {"skip_tokenizer_init": True, "enforce_eager": args.eager, "max_model_len": 2 * args.tokens}
+    options = {"skip_tokenizer_init": True, "enforce_eager": args.eager, "max_model_len": LONG + 1}
     engines = {
-        name: vllm.LLM(model, dtype=args.dtype, max_num_batched_tokens=32 * args.tokens, **options).llm_engine
+        name: vllm.LLM(model, dtype=args.dtype, max_num_batched_tokens=LONG, **options).llm_engine
         for name, model in (("base", args.base), ("memory", args.folder))
     }
-    params = vllm.SamplingParams(temperature=0, max_tokens=args.tokens, ignore_eos=True, detokenize=False)
-    _race(engines, layer, params, 2)
     rows = []
-    for requests in 1, 32:
+    for requests, prompt, answer in CASES:
+        params = vllm.SamplingParams(temperature=0, max_tokens=answer, ignore_eos=True, detokenize=False)
+        _race(engines, layer, params, min(requests, 2), prompt)
         rounds, end = [], time.perf_counter() + args.seconds
-        while time.perf_counter() < end:
-            rounds.append(_race(engines, layer, params, requests))
-        base, memory, product = (sum(each[name] for each in rounds) for name in (*engines, "product"))
-        answered = len(rounds) * requests * args.tokens
+        while len(rounds) < 4 or time.perf_counter() < end:
+            engines = dict(reversed(engines.items()))
+            rounds.append(_race(engines, layer, params, requests, prompt))
+        shares = [100 * (each["base"] + each["product"]) / each["memory"] for each in rounds]
         rows.append(
-            {"requests": requests, "base tokens/s": answered / base, "with memory tokens/s": answered / memory}
-            | {"product % of base": 100 * product / base, "% of base plus product": 100 * (base + product) / memory}
+            {"requests": requests, "prompt": prompt, "answer": answer, "rounds": len(rounds)}
+            | {f"{name}, ms": 1e3 * statistics.mean(each[name] for each in rounds) for name in sorted(rounds[0])}
+            | {"% of base plus product": statistics.mean(shares)}
+            | {"its standard error": statistics.stdev(shares) / len(shares) ** 0.5}
         )
     print(", ".join(f"{name}: {value}" for name, value in report.machine(layer.gate_mean.device).items()))
-    title = f"vLLM {vllm.__version__}, {args.base} in {args.dtype}, {args.tokens} + {args.tokens} tokens a request"
+    title = f"vLLM {vllm.__version__}, {args.base} in {args.dtype}"
     print(report.markdown(Table(title, rows, [Goal("% of base plus product", least=95)])))
 
 
@@ -71,9 +75,9 @@ def _save_with_memory(base: str, folder: str) -> Engram:
     return layer.to(torch.accelerator.current_accelerator() or "cpu")
 
 
-def _race(engines: dict[str, Any], layer: Engram, params: Any, requests: int) -> dict[str, float]:
+def _race(engines: dict[str, Any], layer: Engram, params: Any, requests: int, prompt: int) -> dict[str, float]:
     """Seconds to answer new prompts. The engines step in turns, so a drifting machine affects both alike."""
-    for number, ids in enumerate(torch.randint(layer.config.vocab_size, (requests, params.max_tokens)).tolist()):
+    for number, ids in enumerate(torch.randint(layer.config.vocab_size, (requests, prompt)).tolist()):
         for engine in engines.values():
             engine.add_request(str(number), {"prompt_token_ids": ids}, params)
     seconds, order = dict.fromkeys([*engines, "product"], 0.0), list(engines)
@@ -84,7 +88,7 @@ def _race(engines: dict[str, Any], layer: Engram, params: Any, requests: int) ->
             engines[name].step()
             seconds[name] += time.perf_counter() - start
     weight = layer.projection.weight
-    batches = [weight.new_ones(count, weight.shape[1]) for count in (requests * params.max_tokens, requests)]
+    batches = [weight.new_ones(count, weight.shape[1]) for count in (requests * prompt, requests)]
     start = time.perf_counter()
     for rows in [batches[0]] + [batches[1]] * (params.max_tokens - 1):
         result = layer.projection(rows)

@@ -1,26 +1,32 @@
-"""A model's Engram layers, run on the windows of `History`."""
+"""A model's Engram layers, run on the steps of `History`."""
 
 import dataclasses
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engram import Engram, EngramConfig
+from engram.functional.projection import project
+from engram.modules import pipeline
 from engram.offload.quantizing import quantize_as_saved
 from engram_vllm.history import History
+from engram_vllm.mixing import mix
 
 
 class Memory:
     def __init__(self, config: EngramConfig, history: History, dtype: torch.dtype) -> None:
         self.config, self.history, self.dtype = dataclasses.replace(config, sparse=False), history, dtype
         self.layers: dict[str, Engram] = {}
+        self.first_calls: list[int] | None = []  # the layers that have run, until the first step is over
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         """`tensors` are named `LAYER_ID.KEY`. A later call updates some of them in place, where graphs read them."""
         if self.layers:
-            if unknown := nn.ModuleDict(self.layers).load_state_dict(tensors, strict=False).unexpected_keys:
-                raise ValueError(f"the Engram memory has no tensors {unknown}")
+            shapes = {name: each.shape for name, each in nn.ModuleDict(self.layers).state_dict().items()}
+            if unfit := [name for name, each in tensors.items() if each.shape != shapes.get(name)]:
+                raise ValueError(f"the served Engram memory has no place for {unfit}. Start vLLM again for this one.")
+            nn.ModuleDict(self.layers).load_state_dict(tensors, strict=False)
             return
         layers = {str(i): self._empty_layer(i, tensors) for i in self.config.layer_ids}
         try:
@@ -40,29 +46,27 @@ class Memory:
                 "memory, delete `added_engram` there."
             )
         token_map = tensors.get(f"{layer_id}.hasher.token_map")
-        layer = Engram(self.config, layer_id, token_map=token_map, residual=False, device="meta", dtype=weight.dtype)
+        layer = Engram(self.config, layer_id, token_map=token_map, device="meta", dtype=weight.dtype)
         return quantize_as_saved(layer, tensors, f"{layer_id}.")
 
     def add(self, layer_id: int, stream: Tensor) -> Tensor:
-        """`stream`, `[T, H·D]`, after the layer.
+        """`stream`, `[1, T, H·D]`, after the layer. Each token is a sequence of one, with a history of its own."""
+        if self.first_calls is not None:
+            self.first_calls.append(layer_id)
+        layer, step = self.layers[str(layer_id)], self.history.step
+        table, projection, count = layer.table, layer.projection, len(step.slots)
+        found = layer.hasher.look_up(step.ids, None, None, step.before, None, pipeline.stored_in(table, stream.device))
+        if layer.conv is None:
+            x = stream.reshape(count, 1, self.config.hc_mult, -1)
+            return layer.gate(x, pipeline.project(table, projection, found, None)).view(stream.shape)
+        rows = pipeline.as_dtype(found[1], projection.weight.dtype)
+        of_keys, of_value = slice(projection.value_start), slice(projection.value_start, None)
+        keys, values = _project(rows[:count], projection, of_keys), _project(rows, projection, of_value)
+        x = stream.reshape(count, 1, -1)
+        weights, options = pipeline.mixer_arguments(layer.gate, layer.conv, x, keys, True)
+        kept = values, step.sources, self.history.scales[layer_id], step.slots
+        return mix((x, keys, values[:count], *weights, *kept), options).view(stream.shape)
 
-        The convolution reads every `max_ngram`th token. Each one's value follows from the ids, so it is computed
-        again rather than kept. Its scales depend on its hidden state, and are kept.
-        """
-        layer, config, count = self.layers[str(layer_id)], self.config, len(stream)
-        projection, conv, width = layer.projection, layer.conv, config.hidden_size
-        taps = slice(config.max_ngram - 1, None, config.max_ngram)
-        ids = self.history.window_ids[:count]
-        memory = layer.table(layer.hash(ids, token_mask=ids >= 0)[:, taps]).flatten(2).to(projection.weight.dtype)
-        kv = projection(memory[:, -1])
-        x = stream.view(count, config.hc_mult, width).float()
-        u, gate = layer.gate(x, kv, return_gate=True)
-        if conv is not None:
-            slots, scales = self.history.window_slots[:count, taps], self.history.scales[layer_id]
-            scales[slots[:, -1]] = gate * u.square().mean(2).add_(config.conv_eps).rsqrt_()
-            bias = None if projection.bias is None else projection.bias[-width:]
-            values = torch.cat([F.linear(memory[:, :-1], projection.weight[-width:], bias), kv[:, None, -width:]], 1)
-            normed = scales[slots].unsqueeze(3) * values.unsqueeze(2)  # [T, K, H, D]
-            y = normed.mul_(conv.weight.view(config.hc_mult, width, -1).permute(2, 0, 1)).sum(1)
-            u += F.silu(y.mul_(conv.norm_weight.float() + 1 if config.zero_centered else conv.norm_weight))
-        return u.add_(x).view(stream.shape).to(stream.dtype)
+
+def _project(rows: Tensor, projection: Any, part: slice) -> Tensor:
+    return project(rows, projection.weight[part], None if projection.bias is None else projection.bias[part])

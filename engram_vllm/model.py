@@ -1,4 +1,4 @@
-"""The model class that vLLM runs: its own decoder, with the memory before some of the blocks."""
+"""The model classes that vLLM runs: its Transformers back end, with the memory before some of the blocks."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -7,41 +7,53 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.models.llama import LlamaForCausalLM
-from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.models import transformers as backend
 
 from engram import EngramConfig
 from engram.checkpoint.saved_memory import LAYER_KEY
+from engram.hf.decoder import find_blocks
 from engram_vllm.history import History
 from engram_vllm.memory import Memory
-from engram_vllm.startup import DECODERS, RECORD, check_flags
+from engram_vllm.startup import RECORD, check_flags, is_untried, unexpected
 
 
-class EngramDecoderForCausalLM(LlamaForCausalLM):
-    """Llama's class only puts a head on a decoder, which may as well be another family's."""
+class _WithMemory(backend.base.Base):
+    _decoder_class: Any = None
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         check_flags(vllm_config)
         super().__init__(vllm_config=vllm_config, prefix=prefix)
+        if self._decoder_class is not None:
+            (decoder := self.model.get_decoder()).__class__ = self._decoder_class
+            self._decoder_class.__init__(decoder)
         config = EngramConfig.from_dict(getattr(self.config, RECORD))
-        attention = [module for module in self.modules() if isinstance(module, Attention)]
+        attention = [module for module in self.modules() if isinstance(module, AttentionLayerBase)]
         self.history = History(config, attention, vllm_config)
         # Not a submodule: vLLM would offload it, and empty it to reload weights.
         self.memory = attention[0].engram_memory = Memory(config, self.history, vllm_config.model_config.dtype)
+        blocks = find_blocks(self.model)[1]
         for layer_id in config.layer_ids:
+            if is_untried() and not blocks[layer_id].forward.__module__.startswith("transformers."):
+                raise unexpected("it has replaced transformers' blocks, which take the whole residual stream")
             hook = functools.partial(_before_block, attention[0].layer_name, layer_id)
-            self.model.layers[layer_id].register_forward_pre_hook(hook)
+            blocks[layer_id].register_forward_pre_hook(hook, with_kwargs=True)
 
-    def _init_model(self, vllm_config: Any, prefix: str = "", layer_type: Any = None) -> nn.Module:
-        base = getattr(self.config, RECORD)["base_class"]
-        return resolve_obj_by_qualname(DECODERS[base])(vllm_config=vllm_config, prefix=prefix)
+    def _decorate_cls_for_torch_compile(self, cls: type, *args: Any, **kwargs: Any) -> None:
+        """vLLM would rewrite transformers' own class, and so break a model that trains in the same process."""
+        own = {"__module__": cls.__module__, "__init__": lambda self: None}
+        self._decoder_class = type(cls.__name__, (cls,), own)
+        super()._decorate_cls_for_torch_compile(self._decoder_class, *args, **kwargs)
 
     def forward(self, input_ids: Tensor, positions: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not self.memory.layers:
             raise ValueError("the Engram memory was not loaded. Drop --load-format, so that the checkpoint is read.")
         self.history.begin_step(input_ids, positions)
-        return super().forward(input_ids, positions, *args, **kwargs)
+        result = super().forward(input_ids, positions, *args, **kwargs)
+        if (ran := self.memory.first_calls) is not None and ran != (wanted := sorted(self.memory.config.layer_ids)):
+            raise unexpected(f"a step ran the Engram layers {ran}, and not {wanted}")
+        self.memory.first_calls = None
+        return result
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         tensors = {}
@@ -58,9 +70,19 @@ class EngramDecoderForCausalLM(LlamaForCausalLM):
         return loaded
 
 
-def _before_block(owner: str, layer_id: int, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    positions, hidden, residual = args
-    return positions, _add_memory(hidden if residual is None else hidden + residual, owner, layer_id), None
+# vLLM knows its Transformers back end by these two names.
+class TransformersForCausalLM(_WithMemory, backend.TransformersForCausalLM):
+    pass
+
+
+class TransformersMoEForCausalLM(_WithMemory, backend.TransformersMoEForCausalLM):
+    pass
+
+
+def _before_block(owner: str, layer_id: int, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if args:
+        return (_add_memory(args[0], owner, layer_id), *args[1:]), kwargs
+    return args, kwargs | {"hidden_states": _add_memory(kwargs["hidden_states"], owner, layer_id)}
 
 
 # An op, because vLLM compiles the decoder before it sizes the KV cache, which the history follows.

@@ -6,23 +6,27 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
+import transformers
 import vllm
 import vllm.config.model
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_to_dict
 
-ARCHITECTURE = "EngramDecoderForCausalLM"  # not `engram.hf`'s name, which vLLM would find in transformers
+# By vLLM's class that each extends. They are not `engram.hf`'s names, which vLLM would find in transformers.
+ARCHITECTURES = {
+    "TransformersForCausalLM": "EngramDecoderForCausalLM",
+    "TransformersMoEForCausalLM": "EngramMoEDecoderForCausalLM",
+}
 # As in `engram.checkpoint.saved_memory`.
 MODEL_TYPE, RECORD, ADAPTER_TYPE = "engram_gate", "added_engram", "ENGRAM_LORA"
-OLDEST_VLLM = (0, 32)
+OLDEST_VLLM, NEWEST_TRIED = (0, 32), (0, 36)
 
-# vLLM's decoders whose blocks take `(positions, hidden, residual)`, by the model's class in transformers.
-DECODERS = {
-    "LlamaForCausalLM": "vllm.model_executor.models.llama.LlamaModel",
-    "MistralForCausalLM": "vllm.model_executor.models.mistral.MistralModel",
-    "Qwen3ForCausalLM": "vllm.model_executor.models.qwen3.Qwen3Model",
-}
+# Those that hand each of the checkpoint's tensors to the model.
+_LOAD_FORMATS = "auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"
+_ATTENTION = {"attention", "full_attention", "sliding_attention"}
+# Before 0.36, vLLM's Transformers back end leaves these out of the logits.
+_HEAD_FACTORS = "logits_scaling", "logits_mup_width_multiplier", "output_multiplier"
 
 
 class _WholeSave(PreTrainedConfig):
@@ -40,10 +44,23 @@ class _WholeSave(PreTrainedConfig):
 def install() -> None:
     if MODEL_TYPE not in CONFIG_MAPPING:
         AutoConfig.register(MODEL_TYPE, _WholeSave)
-    vllm.ModelRegistry.register_model(ARCHITECTURE, f"engram_vllm.model:{ARCHITECTURE}")
+    for name, architecture in ARCHITECTURES.items():
+        vllm.ModelRegistry.register_model(architecture, f"engram_vllm.model:{name}")
     # vLLM has no hook for a folder without a config.json, nor for a config that names one of its own models.
     vllm.config.model.get_config = _noticing_memories(vllm.config.model.get_config)
     PEFTHelper.from_dict = staticmethod(functools.partial(_adapter_without_memory, PEFTHelper.from_dict))
+
+
+def is_untried() -> bool:
+    """Such a vLLM may have changed what the plugin relies on, so more of that is checked."""
+    return vllm.__version_tuple__[:2] > NEWEST_TRIED
+
+
+def unexpected(cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"vLLM {vllm.__version__} can't serve this model's Engram memory: {cause}. The newest vLLM that was tried "
+        f"with this engram-gate is {'.'.join(map(str, NEWEST_TRIED))}."
+    )
 
 
 def _adapter_without_memory(from_dict: Callable[..., Any], fields: dict[str, Any]) -> Any:
@@ -85,7 +102,12 @@ def _refuse_memory_alone(model: str, revision: str | None) -> None:
 
 def _as_served(config: PreTrainedConfig) -> PreTrainedConfig:
     """The base's own config, so that vLLM treats the model as it would the base, but with our class."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+    from vllm.transformers_utils.model_arch_config_convertor import (
+        MODEL_ARCH_CONFIG_CONVERTORS,
+        ModelArchConfigConvertorBase,
+    )
 
     from engram.checkpoint.saved_memory import base_fields
 
@@ -94,17 +116,39 @@ def _as_served(config: PreTrainedConfig) -> PreTrainedConfig:
 
     if vllm.__version_tuple__[:2] < OLDEST_VLLM:
         raise ValueError(f"a model with an Engram memory needs vLLM 0.32 or later, but this is {vllm.__version__}")
-    record = getattr(config, RECORD)
-    if (base := record.get("base_class")) not in DECODERS:
-        raise ValueError(
-            f"vLLM serves an Engram memory on {', '.join(DECODERS)}, but this one is on {base or 'a custom model'}. "
-            "Serve it with `transformers serve --trust-remote-code`."
+    record, fields = getattr(config, RECORD), base_fields(config.to_dict())
+    name = record.get("base_class")
+    if name is None or name != MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(fields["model_type"]):
+        raise _unfit(name or "a custom model", "is not one of transformers' own models of text alone")
+    base = AutoConfig.for_model(**fields | {RECORD: record})
+    _check_base(getattr(transformers, name), base)
+    reader = MODEL_ARCH_CONFIG_CONVERTORS.get(base.model_type, ModelArchConfigConvertorBase)(base, base)
+    architecture = ARCHITECTURES[f"Transformers{'MoE' if reader.get_num_experts() else ''}ForCausalLM"]
+    base.architectures = [architecture, name]  # vLLM runs the first, and renames the head's weights by the second
+    MODELS_CONFIG_MAP[architecture] = Checks
+    for backend in ARCHITECTURES:  # what --model-impl transformers leads to
+        MODELS_CONFIG_MAP.setdefault(backend, Checks)
+    return base
+
+
+def _check_base(kind: Any, config: PreTrainedConfig) -> None:
+    others = set(getattr(config, "layer_types", None) or ()) - _ATTENTION
+    factors = [name for name in _HEAD_FACTORS if getattr(config, name, 1) != 1]
+    if config.get_text_config() is not config:
+        raise _unfit(kind.__name__, "takes more than text, and gets no ids from vLLM")
+    if kind._is_stateful or others:
+        raise _unfit(
+            kind.__name__, f"has {', '.join(sorted(others)) or 'recurrent'} layers, whose state we can't follow"
         )
-    MODELS_CONFIG_MAP[ARCHITECTURE] = Checks
-    MODELS_CONFIG_MAP.setdefault("TransformersForCausalLM", Checks)  # what --model-impl transformers leads to
-    fields = base_fields(config.to_dict())
-    fields.update({"architectures": [ARCHITECTURE], RECORD: record})
-    return AutoConfig.for_model(**fields)
+    if factors and vllm.__version_tuple__[:2] < (0, 36):
+        raise _unfit(kind.__name__, f"needs vLLM 0.36 for its {factors[0]}")
+
+
+def _unfit(base: str, cause: str) -> ValueError:
+    return ValueError(
+        f"vLLM can't serve an Engram memory on {base}, which {cause}. Serve it with `transformers serve "
+        "--trust-remote-code`."
+    )
 
 
 def check_flags(config: Any) -> None:
@@ -114,7 +158,7 @@ def check_flags(config: Any) -> None:
         return
     transfer = config.kv_transfer_config
     refused = {
-        "the Transformers back end. Drop --model-impl": model.model_impl == "transformers",
+        "vLLM's own class for the model. Drop --model-impl": model.model_impl == "transformers",
         "pipeline parallelism. Use --tensor-parallel-size in place of --pipeline-parallel-size": (
             parallel.pipeline_parallel_size > 1
         ),
@@ -135,8 +179,8 @@ def check_flags(config: Any) -> None:
             draft is not None and draft.method not in ("ngram", "ngram_gpu", "suffix")
         ),
         "stock torch.compile. In --compilation-config, drop mode 1": config.compilation_config.mode == 1,
-        "a loader that passes the memory by. Drop --load-format": (
-            config.load_config.load_format in ("dummy", "sharded_state", "runai_streamer_sharded")
+        f"a loader that may pass the memory by. Drop --load-format, or make it one of {', '.join(_LOAD_FORMATS)}": (
+            config.load_config.load_format not in _LOAD_FORMATS
         ),
     }
     if problems := [f"A model with an Engram memory can't be served with {why}." for why in refused if refused[why]]:

@@ -18,7 +18,8 @@ OLDEST_PEFT = "0.21.0"  # which first lets a method choose what its saves hold
 
 
 def _has_peft() -> bool:
-    return bool(importlib.util.find_spec("peft")) and Version(__import__("peft").__version__) >= Version(OLDEST_PEFT)
+    found = importlib.util.find_spec("peft")  # a plain folder of that name has no origin
+    return bool(found and found.origin) and Version(__import__("peft").__version__) >= Version(OLDEST_PEFT)
 
 
 HAS_PEFT = _has_peft()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import requests
 import vllm
 
+from tests import processes
 from tests.engines.vllm_harness import check, prompt, trained_model
 from tests.hf import models
 
@@ -27,7 +29,8 @@ def serving(folder, log):
     # The command asks for the version of the distribution `vllm`, and the CPU build has another name.
     (alias := log.parent / "site/vllm.dist-info").mkdir(parents=True)
     (alias / "METADATA").write_text(f"Name: vllm\nVersion: {vllm.__version__}+cpu\n")
-    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "PYTHONPATH": str(alias.parent)}
+    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(alias.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
     with log.open("w") as output:
         server = subprocess.Popen([*command, f"--port={port}"], env=environment, stdout=output, stderr=output)
     try:
@@ -43,21 +46,43 @@ def serving(folder, log):
         server.wait(60)
 
 
-def test_vllm_serve(tmp_path):
+def ask(session, url, model, prompts):
+    options = {"max_tokens": 12, "temperature": 0, "logprobs": 4, "ignore_eos": True}
+    body = {"prompt": prompts, "return_token_ids": True, "return_tokens_as_token_ids": True, **options}
+    answers = session.post(f"{url}/v1/completions", json=body).json()["choices"]
+    for given, answer in zip(prompts, answers, strict=True):
+        top = answer["logprobs"]["top_logprobs"]
+        logprobs = [{int(key.removeprefix("token_id:")): each[key] for key in each} for each in top]
+        check(model, given, answer["token_ids"], logprobs)
+
+
+def follow_the_guides_recipe(url):
+    guide = (processes.ROOT / "docs/serving.md").read_text(encoding="utf-8")
+    recipe = next(block for block in guide.split("```sh\n") if "reload_weights" in block).split("```")[0]
+    with requests.Session() as session:
+        session.trust_env = False
+        for line in recipe.splitlines():
+            words = shlex.split(line.replace("localhost:8000", url), comments=True)
+            address, body = next(word for word in words if word.startswith(url)), words[-1] * ("-d" in words)
+            session.post(address, data=body).raise_for_status()
+
+
+def test_vllm_serve_and_a_change_of_its_memory(tmp_path):
     model, folder, log = trained_model("qwen3"), tmp_path / "model", tmp_path / "log"
     model.save_pretrained(folder)
     models.letter_tokenizer().save_pretrained(folder)
     long = prompt(131, 0)
     with serving(folder, log) as (session, url):
         for prompts in [long, prompt(2, 1), prompt(30, 2)], [long[:129]]:
-            options = {"max_tokens": 12, "temperature": 0, "logprobs": 4, "ignore_eos": True}
-            body = {"prompt": prompts, "return_token_ids": True, "return_tokens_as_token_ids": True, **options}
-            answers = session.post(f"{url}/v1/completions", json=body).json()["choices"]
-            for given, answer in zip(prompts, answers, strict=True):
-                top = answer["logprobs"]["top_logprobs"]
-                logprobs = [{int(key.removeprefix("token_id:")): each[key] for key in each} for each in top]
-                check(model, given, answer["token_ids"], logprobs)
+            ask(session, url, model, prompts)
         metrics = session.get(f"{url}/metrics").text.splitlines()
+
+        models.layers_of(model)[0].table.weight.data.neg_()
+        model.save_pretrained(folder)
+        with pytest.raises(AssertionError):
+            ask(session, url, model, [long])
+        follow_the_guides_recipe(url)
+        ask(session, url, model, [long])  # whose first 128 tokens were in the prefix cache
     assert [line.split()[-1] for line in metrics if line.startswith("vllm:prefix_cache_hits_total")] == ["128.0"]
     compiled = Path(os.environ["VLLM_CACHE_ROOT"]).rglob("inductor_cache/**/*.py")
     assert any("ops.engram.vllm_add_memory" in path.read_text() for path in compiled)

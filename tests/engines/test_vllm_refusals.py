@@ -9,6 +9,7 @@ import sys
 import pytest
 import vllm
 from safetensors.torch import load_file, save_file
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from vllm.config import KVTransferConfig
 from vllm.lora.peft_helper import PEFTHelper
 
@@ -61,10 +62,31 @@ def test_the_transformers_back_end_is_refused(folder):
         configure(folder, model_impl="transformers")
 
 
-def test_another_architecture_is_refused(tmp_path):
-    models.trained_model("gpt2").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"is on GPT2LMHeadModel.*transformers serve"):
+@pytest.mark.parametrize(
+    ("base", "cause"),
+    [
+        (lambda: base_model("lfm2", layer_types=["conv", "full_attention", "conv"]), "has conv layers"),
+        (lambda: base_model("llama4_text", intermediate_size_mlp=8), "has chunked_attention layers"),
+        (models.llava, "not one of transformers' own models of text alone"),
+    ],
+)
+def test_a_base_that_the_history_cannot_follow_is_refused(tmp_path, base, cause):
+    models.trained_model(base=base()).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"{cause}.*transformers serve"):
         configure(tmp_path)
+
+
+def test_a_head_that_an_older_vllm_would_not_scale_is_refused(tmp_path, monkeypatch):
+    models.trained_model(base=base_model("granite", logits_scaling=8.0)).save_pretrained(tmp_path)
+    monkeypatch.setattr(vllm, "__version_tuple__", (0, 35, 0))
+    with pytest.raises(ValueError, match=r"needs vLLM 0\.36 for its logits_scaling"):
+        configure(tmp_path)
+
+
+def test_a_vllm_that_passes_a_layer_by_fails_in_its_first_step(folder, monkeypatch):
+    monkeypatch.setattr(LlamaDecoderLayer, "__call__", lambda self, *args, **kwargs: self.forward(*args, **kwargs))
+    with pytest.raises(RuntimeError, match=r"ran the Engram layers \[\], and not \[0, 2\]"):
+        vllm.LLM(str(folder), **SMALL).generate({"prompt_token_ids": [1]}, vllm.SamplingParams(detokenize=False))
 
 
 def test_a_later_format_is_refused(folder, tmp_path):
@@ -118,6 +140,7 @@ def test_the_line_in_the_refusal_makes_a_whole_save(tmp_path):
     with pytest.raises(ValueError, match="needs a whole save") as refusal:
         configure(memory)
     line = shlex.split(re.search(r"python (-c .*)", str(refusal.value))[1])
+    (tmp_path / "peft").mkdir()  # which is no package, and this environment has none
     subprocess.run([sys.executable, *line], cwd=tmp_path, check=True)
     assert configure(tmp_path / "whole").model_config.architecture == "EngramDecoderForCausalLM"
 
@@ -132,9 +155,10 @@ def test_a_sliding_window_that_is_too_short_is_refused(tmp_path):
         vllm.LLM(str(tmp_path), **SMALL)
 
 
-def test_a_load_that_skips_the_memory_is_refused(folder):
+@pytest.mark.parametrize("name", ["dummy", "ipc_cache", "modelexpress", "sharded_state", "tensorizer", "a_new_one"])
+def test_a_loader_that_may_skip_the_memory_is_refused(folder, name):
     with pytest.raises(ValueError, match="--load-format"):
-        configure(folder, load_format="dummy")
+        configure(folder, load_format=name)
 
 
 @pytest.mark.parametrize("missing", [".engram.", "0.engram.conv.weight"])

@@ -3,13 +3,17 @@
 import copy
 import functools
 import json
+from typing import ClassVar
+from unittest import mock
 
 import pytest
 import torch
+import vllm
 from safetensors.torch import save_file
 from torch.fx.experimental.proxy_tensor import make_fx
 from vllm.lora.request import LoRARequest
 
+from benchmarks.step import count_launches
 from engram.hf import add_engram, disable_engram
 from engram.offload import quantize_table
 from tests.engines.vllm_harness import BLOCK, base_model, prompt, running, trained_model
@@ -42,15 +46,19 @@ def mistral():
     return model
 
 
-@pytest.fixture(scope="class", params=[llama, qwen3, mistral])
+TIGHT = {"max_num_batched_tokens": MOST_TOKENS, "max_num_seqs": 16, "num_gpu_blocks_override": BLOCKS}
+TIGHT["prefix_cache_retention_interval"] = None  # otherwise a sliding window keeps few blocks for hits
+
+
+@pytest.fixture(scope="class")
 def engine(request, tmp_path_factory):
-    options = {"max_num_batched_tokens": MOST_TOKENS, "max_num_seqs": 16, "num_gpu_blocks_override": BLOCKS}
-    options["prefix_cache_retention_interval"] = None  # otherwise a sliding window keeps few blocks for hits
-    with running(request.param(), tmp_path_factory.mktemp("model"), **options) as engine:
+    with running(request.cls.model(), tmp_path_factory.mktemp("model"), **TIGHT | request.cls.options) as engine:
         yield engine
 
 
-class TestSchedules:
+class Schedules:
+    options: ClassVar = {}
+
     @pytest.fixture(autouse=True)
     def _empty_prefix_cache(self, engine):
         assert engine.llm.reset_prefix_cache()
@@ -95,9 +103,12 @@ class TestSchedules:
         assert len({tuple(answer.token_ids) for answer in result.outputs}) == 3
         assert [each.num_computed_tokens for each in engine.steps[0].scheduled_new_reqs] == [0, BLOCK, BLOCK]
 
+
+class InThisProcess(Schedules):
     def test_recorded_steps_replay_with_padding(self, engine, monkeypatch):
         """What a CUDA graph asks: a step is the same ops on the same memory, for any batch of its shape."""
         served, graphs = engine.served, {}
+        monkeypatch.setattr(served.vllm_config.compilation_config, "max_cudagraph_capture_size", MOST_TOKENS)
         begin_step, add = served.history.begin_step, served.memory.add
 
         def replay(key, function, *tensors):
@@ -107,10 +118,28 @@ class TestSchedules:
             return graphs[key](*padded)
 
         monkeypatch.setattr(served.history, "begin_step", lambda *args: replay(len(args[0]), begin_step, *args))
-        monkeypatch.setattr(served.memory, "add", lambda i, x: replay((i, len(x)), functools.partial(add, i), x)[:-2])
-        for seed in 9, 10:
-            engine.generate([prompt(BLOCK - 3, seed), prompt(3, seed)], [8, 8])
+        monkeypatch.setattr(
+            served.memory, "add", lambda i, x: replay((i, x.shape), functools.partial(add, i), x[0])[None, :-2]
+        )
+        for seed, lengths in (9, (BLOCK - 3, 3)), (10, (4, BLOCK - 4)):
+            engine.generate([prompt(length, seed) for length in lengths], [8, 8])
         assert len(graphs) == 2 * 3
+
+    def test_a_layer_is_our_kernels_and_projects_no_value_twice(self, engine, monkeypatch):
+        served, counts, device = engine.served, [], torch.device("cpu")
+        add, config = served.memory.add, served.memory.config
+
+        def counted(layer_id, stream):
+            counts.append((*count_launches(lambda: add(layer_id, stream), device), len(served.history.step.ids)))
+            return add(layer_id, stream)
+
+        monkeypatch.setattr(served.memory, "add", counted)
+        engine.generate([prompt(60, 12), prompt(10, 13)], [2, 2])
+        for ours, theirs, _ in counts:
+            assert sorted(ours.elements()) == ["lookup", "mixer_mix", "mixer_score"]
+            assert ours.total() + theirs.total() <= 12, theirs
+        reach = (config.conv_kernel_size - 1) * config.max_ngram
+        assert [rows for _, _, rows in counts[::2]] == [70 + 2 * reach, 2 * config.conv_kernel_size]
 
     def test_new_weights(self, engine, monkeypatch):
         before = engine.model
@@ -126,6 +155,68 @@ class TestSchedules:
             engine.llm.collective_rpc("reload_weights")
         engine.model = before
         engine.generate([prompt(20, 11)], [8])
+
+    def test_weights_of_another_size_change_nothing(self, engine):
+        weights = {key: each[:-1] for key, each in engine.model.named_parameters() if ".engram.table" in key}
+        weights |= {key: -each for key, each in engine.model.named_parameters() if ".engram.projection" in key}
+        with pytest.raises(ValueError, match=r"no place for .*table\.weight"):
+            engine.served.load_weights(weights.items())
+        engine.generate([prompt(20, 11)], [8])
+
+
+class TestLlamaInALaterVllm(InThisProcess):
+    """Where the plugin checks what it otherwise knows."""
+
+    model = staticmethod(llama)
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def _later(cls):
+        with mock.patch.object(vllm, "__version_tuple__", (0, 99, 0)):
+            yield
+
+    def test_blocks_that_the_model_did_not_fill_are_noticed(self, engine):  # last: the engine doesn't outlive it
+        engine.generate([prompt(BLOCK + 4, 14)], [1])
+        engine.served.history._allocate(BLOCKS * BLOCK)  # as if vLLM had copied them there
+        with pytest.raises(RuntimeError, match=r"holds tokens that the model didn't put there.*tried .* is 0"):
+            engine.generate([prompt(BLOCK + 4, 14)], [1])
+
+
+class TestQwen3(InThisProcess):
+    model = staticmethod(qwen3)
+
+
+class TestMistral(InThisProcess):
+    model = staticmethod(mistral)
+
+
+class TestCompiled(Schedules):
+    model, options = staticmethod(functools.partial(trained_model, "qwen3_moe")), {"enforce_eager": False}
+
+    def test_it_is_compiled(self, engine):
+        assert engine.served.model.compiled
+
+
+class TestTwoRanks(Schedules):
+    model, options = staticmethod(llama), {"tensor_parallel_size": 2}
+
+    def test_there_are_two(self, engine):
+        assert engine.core.model_executor.world_size == 2
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "olmo2", "phi3", "gpt_neox"])
+def test_a_family_with_chunks_and_a_prefix_cache_hit(tmp_path, family):
+    with running(trained_model(family), tmp_path, **TIGHT | {"num_gpu_blocks_override": 3 * BLOCKS}) as engine:
+        engine.generate([prompt(MOST_TOKENS - 2, 1), prompt(MOST_TOKENS + 3, 2)], [6, 6])
+        assert sorted(engine.steps[0].num_scheduled_tokens.values()) == [2, MOST_TOKENS - 2]
+        [result] = engine.generate([prompt(MOST_TOKENS + 3, 2)[: 2 * BLOCK + 1]], [8])
+        assert result.num_cached_tokens == 2 * BLOCK
+
+
+def test_latent_attention(tmp_path):
+    sizes = {"kv_lora_rank": 512, "q_lora_rank": 16, "qk_rope_head_dim": 64, "head_dim": 64, "first_k_dense_replace": 3}
+    with running(models.trained_model(base=base_model("deepseek_v3", **sizes)), tmp_path) as engine:
+        engine.generate([prompt(40, 0), prompt(3, 1)], [8, 8])
 
 
 def test_an_fp32_memory_without_a_convolution_on_a_bf16_base(tmp_path):
@@ -151,14 +242,6 @@ def test_a_lora_adapter_and_a_memory_with_min_heads(tmp_path):
         engine.generate([prompt(40, 0)], [8])
         model.get_submodule(name).weight.data += up @ down
         engine.generate([prompt(40, 0)], [8], lora_request=LoRARequest("adapter", 1, str(adapter)))
-
-
-def test_two_tensor_parallel_ranks(tmp_path):
-    with running(trained_model("llama"), tmp_path, tensor_parallel_size=2) as engine:
-        engine.generate([prompt(BLOCK + 4, 0), prompt(3, 1)], [8, 8])
-        [result] = engine.generate([prompt(BLOCK + 4, 0)[: BLOCK + 1]], [8])
-        assert result.num_cached_tokens == BLOCK
-        assert engine.core.model_executor.world_size == 2
 
 
 # Last: once it has imported numba, vLLM 0.32 can't start another engine on a CPU in this process.

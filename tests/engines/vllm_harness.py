@@ -9,11 +9,16 @@ from tests.hf import models
 
 BLOCK = 32  # the smallest on a CPU
 SMALL = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 192, "block_size": BLOCK}
+_SETTINGS = {
+    "gemma3_text": {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "gpt_neox": {"num_attention_heads": 1, "num_key_value_heads": 1},  # whose head has another name
+}
 
 
 def base_model(family, **overrides):
     settings = {"head_dim": 32, "num_key_value_heads": 2, "max_position_embeddings": 256}
-    return models.base_model(family, **settings | overrides)
+    return models.base_model(family, **settings | _SETTINGS.get(family, {}) | overrides)
 
 
 def trained_model(family="llama", **overrides):
