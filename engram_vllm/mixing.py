@@ -22,6 +22,9 @@ class _Tokens(NamedTuple):
     norm_weight: Tensor
     conv_weight: Tensor
 
+    def for_mixer(self) -> mixer.Inputs:
+        return mixer.Inputs(*self, past_value=None, past_scale=None, mask=None, segment=None)
+
 
 class _Taps(NamedTuple):
     """See `history.Step`."""
@@ -33,7 +36,7 @@ class _Taps(NamedTuple):
 
 
 def _plan(p: Plan, tokens: _Tokens, taps: _Taps, o: mixer.Options) -> Tensor:
-    t = mixer.Inputs(*tokens, past_value=None, past_scale=None, mask=None, segment=None)
+    t = tokens.for_mixer()
     first = mixer.score_spec(t)
     second = MixSpec(*mixer.sizes_of(first), first.kernel_size, dilation=1, residual=True)
     out, saved = p.like(t.x), mixer.new_saved(p, first, t)
@@ -56,7 +59,7 @@ def _read_taps(own: Tensor, values: Tensor, sources: Tensor, scales: Tensor, slo
 
 
 def _check(tokens: _Tokens, taps: _Taps, o: mixer.Options) -> None:
-    mixer.check_forward(mixer.Inputs(*tokens, past_value=None, past_scale=None, mask=None, segment=None), o)
+    mixer.check_forward(tokens.for_mixer(), o)
 
 
 mix = Op(

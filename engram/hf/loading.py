@@ -99,10 +99,9 @@ def _load_adapter(name: str, fields: dict[str, Any], adapter: str, is_trainable:
     elif not base_name:
         raise ValueError(f"{name} doesn't name its base. Load the base, and call PeftModel.from_pretrained.")
     else:  # a plain adapter, whose base has any memory
-        own = {key: value for key, value in options.items() if key not in _FOLDER_OPTIONS}
         head = _HEADS.get(fields.get("task_type") or "")
         load = getattr(transformers, head).from_pretrained if head else lambda name, **own: auto.load_whole(name, own)
-        base, report = load(base_name, **own, revision=fields.get("revision") or "main")
+        base, report = load(base_name, **_for_base(options), revision=fields.get("revision") or "main")
     model = PeftModel.from_pretrained(base, name, adapter, is_trainable, **base_model.hub_options(options))
     if stated and stated.get("has_tokenizer"):
         hooks.find_state(model).tokenizer = base_model.tokenizer_in(name, base.config, options)
@@ -113,10 +112,13 @@ def _load_base(name: str, record: Record, options: dict[str, Any]) -> Any:
     if not record.base_name:
         raise ValueError(f"{name} doesn't name its base. Load the base, and call load_engram(base, folder).")
     try:
-        own = {key: value for key, value in options.items() if key not in _FOLDER_OPTIONS}
-        return base_model.load_by_name(record, record.base_name, **own)
+        return base_model.load_by_name(record, record.base_name, **_for_base(options))
     except (ValueError, FileNotFoundError) as error:
         raise base_model.another_base(name, record, error) from error
+
+
+def _for_base(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key not in _FOLDER_OPTIONS}
 
 
 def _check_alone(model: Any, name: str, record: Record, options: Mapping[str, Any]) -> None:

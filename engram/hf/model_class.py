@@ -49,10 +49,10 @@ class WithMemory:
         name, config = pretrained_model_name_or_path, kwargs.pop("config", None)
         if not isinstance(config, PreTrainedConfig):
             config = read_config(base_model.fields_in(config or name, kwargs), str(name), kwargs)
-        config, locate = copy.deepcopy(_own_part(cls, config)), functools.partial(base_model.locate_in, name, kwargs)
+        config = copy.deepcopy(_own_part(cls, config))
         config.transformers_weights = None
         if states_memory(config) and "layout" not in (record := getattr(config, RECORD)):  # releases 2 and 3
-            saved = saved_memory.read_memory(name, locate(), kwargs.get("variant"))
+            saved = saved_memory.read_memory(name, base_model.locate_in(name, kwargs), kwargs.get("variant"))
             record |= {"layout": layout.layout_of(saved.config, saved.tensors), "base_dtype": saved.record.base_dtype}
         load = super().from_pretrained  # type: ignore[misc]
         model, report = load(name, *args, config=config, **kwargs | {"output_loading_info": True})
