@@ -48,8 +48,13 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return empty(tensor.shape, dtype, tensor.device).copy_(tensor)
 
 
+when_emptied: list[Callable[[], None]] = []
+
+
 def empty_cache() -> None:
-    """Give back to the system the CPU memory that is being kept for the next step's large tensors."""
+    """Give back the CPU memory that is kept for the next step's large tensors, and that of deleted pinned tables."""
+    for release in when_emptied:
+        release()
     if (library := reusing.loaded()) is not None:
         library.empty_cache()
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engram import torch_private
+from engram.kernels import memory
 from engram.kernels.backends.cuda.driver import DriverError, Gpu, open_driver
 from engram.kernels.backends.devices import is_capturing
 
@@ -25,23 +26,24 @@ class _Lock:
         # A lock outlives `munmap`, and a GPU would read the old pages for the next table at this address.
         self.storage = tensor.untyped_storage()
         self.gpus: dict[torch.device, Gpu] = {}  # all that have read it
-        self.views = 0
+        self.views: weakref.WeakSet[_LockedPages] = weakref.WeakSet()
+        self.process = os.getpid()  # a forked child can't use the driver
 
     def unlock(self) -> bool:
-        """False if it must wait. A sync would fail during a capture, and spoil it."""
+        """False if it must wait. A sync would fail during a capture on any thread, and spoil it."""
         try:
             if any(map(is_capturing, self.gpus)):
                 return False
             for gpu in self.gpus.values():
                 gpu.call("cuCtxSynchronize")
             gpu.call("cuMemHostUnregister", c_void_p(self.start))
-        except RuntimeError:  # another thread is capturing, or a device-side assert has ended the context
+        except RuntimeError:  # as when a device-side assert has ended the context
             return False
         return True
 
 
 _locks: list[_Lock] = []
-_guard = threading.RLock()  # the garbage collector may release a view on any thread
+_guard = threading.RLock()
 
 
 class _LockedPages:
@@ -49,11 +51,10 @@ class _LockedPages:
         gpu, address = Gpu(open_driver(), device.index or 0), c_uint64()
         self._storage = tensor.untyped_storage()
         with _guard:
-            _unlock_unused()
+            unlock_unused()
             if lock := _lock_for(tensor, gpu):
-                lock.views += 1
+                lock.views.add(self)
                 lock.gpus[device] = gpu
-                weakref.finalize(self, _release, lock, os.getpid()).atexit = False
         gpu.call("cuMemHostGetDevicePointer_v2", byref(address), c_void_p(tensor.data_ptr()), 0)
         self.__cuda_array_interface__ = {
             "shape": (tensor.nbytes,),
@@ -77,20 +78,13 @@ def _lock_for(tensor: Tensor, gpu: Gpu) -> _Lock | None:
     return lock
 
 
-def _release(lock: _Lock, process: int) -> None:
-    if os.getpid() == process:  # a forked child can't use the driver
-        with _guard:
-            lock.views -= 1
-            _unlock_unused()
+def unlock_unused() -> None:
+    """It waits for the GPUs, so only a user's own call may lead here, and never the garbage collector."""
+    with _guard:
+        _locks[:] = [each for each in _locks if each.views or each.process != os.getpid() or not each.unlock()]
 
 
-def _unlock_unused() -> None:
-    """One that can't be unlocked now keeps its memory, until another table is locked or released."""
-    for lock in _locks.copy():
-        if lock.gpus and not lock.views and lock in _locks:
-            _locks.remove(lock)
-            if not lock.unlock():
-                _locks.append(lock)
+memory.when_emptied.append(unlock_unused)
 
 
 def _as_device_bytes(pages: _LockedPages, device: torch.device) -> Tensor:

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+import engram
 from engram.checkpoint import export_layer, load_layer
 from engram.kernels.backends import devices
 from engram.kernels.backends.cuda.driver import DriverError, Gpu
@@ -64,6 +65,7 @@ def as_cpu_bytes(pages, device):
 def driver(device, monkeypatch):
     driver = Driver()
     monkeypatch.setattr(locking, "Gpu", driver.open)
+    engram.empty_cache()
     if device.type == "cuda":
         return driver
     give_traits(monkeypatch, reads_pinned_memory=True)
@@ -150,9 +152,13 @@ def test_the_lock_and_a_prefetch_follow_the_weight(device, driver, write):
     rows, weight = layer.hash(ids), layer.table.weight
     assert torch.equal(layer.table(rows).cpu(), weight[rows.cpu()])
     assert driver.locked == {weight.data_ptr(): weight.nbytes}
+    driver.log.clear()
     del layer
+    gc.collect()
+    assert not driver.log, "the garbage collector may run while another thread captures a graph"
+    engram.empty_cache()
     assert not driver.locked
-    assert driver.log[-2:] == ["cuCtxSynchronize", "cuMemHostUnregister"]
+    assert driver.log == ["cuCtxSynchronize", "cuMemHostUnregister"]
 
 
 @on_the_model
@@ -203,8 +209,10 @@ def test_a_shared_table_stays_locked_until_its_last_reader_has_gone(device, driv
     first.prefetch(ids)
     second.prefetch(ids)
     del first
+    engram.empty_cache()
     assert len(driver.locked) == 1
     del second
+    engram.empty_cache()
     assert not driver.locked
 
 
@@ -214,8 +222,10 @@ def test_each_gpu_that_read_a_table_is_waited_for_before_it_is_unlocked(driver):
     table = torch.arange(8.0)
     views = [locking.device_view(part, torch.device("cpu", i)) for i, part in enumerate([table, table[2:]])]
     del views[0]
+    engram.empty_cache()
     assert torch.equal(views[0], table[2:]) and driver.locked and not driver.synced
     del views
+    engram.empty_cache()
     assert driver.synced == [0, 1] and not driver.locked
 
 
@@ -237,6 +247,7 @@ def test_memory_that_cannot_be_unlocked_yet_is_kept_until_it_can(device, driver,
     with patch.object(locking, "is_capturing", lambda device: obstacle == "a capture"):
         del layer
         gc.collect()
+        engram.empty_cache()
     assert list(driver.locked) == [storage().data_ptr()]
     assert ("cuCtxSynchronize" in driver.log) == (obstacle != "a capture")
     driver.refuses, (_, layer) = None, layers(device)
