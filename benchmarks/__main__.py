@@ -27,6 +27,7 @@ SUITES = (
     "rows",
     "sinkhorn",
     "hf",
+    "qwen",
     "serving",
 )
 

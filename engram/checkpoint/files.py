@@ -83,6 +83,15 @@ class SavedTensors(Mapping[str, FileTensor]):
         return cls(name, index, files, locate)
 
     @classmethod
+    def of_weights(cls, name: object, locate: Locate, variant: str | None) -> "SavedTensors":
+        """Those that transformers would load: one file goes before an index."""
+        stem = "" if variant is None else f".{variant}"
+        try:
+            return cls.of_file(locate(f"model{stem}.safetensors"))
+        except FileNotFoundError:
+            return cls.of_model(name, locate, f"model.safetensors.index{stem}.json")
+
+    @classmethod
     def at(cls, path: Path) -> "SavedTensors":
         """A model's folder, its index, or a file. A file that an index names stands for the whole model."""
         if path.is_dir():

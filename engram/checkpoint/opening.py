@@ -1,5 +1,6 @@
 """From a model's folder or Hub id to one of its layers."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Mapping
@@ -16,7 +17,8 @@ from engram.checkpoint.published import read_model
 from engram.functional.embedding import on_huge_pages
 from engram.modules.layer import Engram
 from engram.modules.table import Table
-from engram.offload.host import to_host
+from engram.offload.host import on_host
+from engram.offload.locking import unlock_unused
 from engram.offload.mapped import MappedTable
 from engram.offload.quantized import QuantizedTable
 
@@ -65,7 +67,7 @@ def open_layer(
             f"layer, counted from 0, but got {layer_id!r}"
         )
     tensors = files.SavedTensors.of_model(folder, locate)
-    prefix = _find_prefix(tensors, f"layers.{layer_id}.{model.module}.", folder)
+    prefix = find_prefix(tensors, f"layers.{layer_id}.{model.module}.", folder)
     starts = prefix, f"{prefix[:-1]}_"  # the second is no layout's, so `load_layer` will name it
     own = {key.removeprefix(prefix): key for key in tensors if key.startswith(starts) and not pieces.is_unused(key)}
     table_key = LAYOUTS[model.layout].table
@@ -74,24 +76,36 @@ def open_layer(
     dtype = dtype or _saved_dtype(others)
     layer = Engram(model.config, layer_id, token_map=model.token_map, device="meta", dtype=dtype)
     rows, width = layer.table.weight.shape
-    if model.rows is not None and model.rows[layer_id] != rows:
-        raise ValueError(
-            f"config.json of {folder} gives this layer {model.rows[layer_id]!r} rows in engram_num_embeddings, but its "
-            f"other fields give it {rows}"
-        )
+    if model.rows is not None:
+        if type(stated := model.rows[layer_id]) is not int or stated < rows:
+            raise ValueError(
+                f"config.json of {folder} gives this layer {stated!r} rows in engram_num_embeddings, but its other "
+                f"fields need at least {rows}"
+            )
+        if stated > rows:  # spare rows, which no hash reaches
+            config, rows = dataclasses.replace(model.config, rows_multiple=stated), stated
+            layer = Engram(config, layer_id, token_map=model.token_map, device="meta", dtype=dtype)
     layer.table = nn.Module()  # type: ignore[assignment]  # no memory and no download for it until the rest fits
     layer.to_empty(device=device).gate.reset_parameters()
     load_layer(layer, others, model.layout)
-
-    saved = pieces.find_table(tensors, prefix + table_key, rows, width)
-    if table == "disk":
-        layer.table = MappedTable(tensors.path, prefix + table_key, rows, width, dtype)
-    else:
-        layer.table = _read_table(saved, rows, width, dtype, torch.device("cpu") if table == "host" else device)
-    return to_host(layer) if table == "host" else layer
+    layer.table = open_table(tensors, prefix + table_key, rows, width, table, dtype, device)
+    return layer
 
 
-def _find_prefix(tensors: Mapping[str, Any], module: str, folder: object) -> str:
+def open_table(
+    tensors: files.SavedTensors, key: str, rows: int, width: int, place: str, dtype: torch.dtype, device: Any = "cpu"
+) -> Table:
+    """In its stored format. `dtype` is what a quantised one is decoded to."""
+    saved = pieces.find_table(tensors, key, rows, width)  # which also fetches its files
+    if place == "disk":
+        return MappedTable(tensors.path, key, rows, width, dtype)
+    if place == "host":
+        unlock_unused()  # there may be no room for two
+        return on_host(_read_table(saved, rows, width, dtype, torch.device("cpu")))
+    return _read_table(saved, rows, width, dtype, device)
+
+
+def find_prefix(tensors: Mapping[str, Any], module: str, folder: object) -> str:
     pattern = re.compile(_DECODER + re.escape(module))
     found = sorted({match[0] for match in map(pattern.match, tensors) if match})
     if len(found) != 1:

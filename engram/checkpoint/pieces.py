@@ -92,7 +92,9 @@ def is_of_table(name: Any, key: str) -> bool:
 
 def find_table(tensors: Mapping[str, Any], key: str, rows: int, width: int) -> SavedTable:
     """Find the table under `key`, and tell its format from all that lies beside it. A `ValueError` lists a misfit."""
-    stem, values = key.removesuffix("weight"), _find_matrix(tensors, key)
+    if f"{(stem := key.removesuffix('weight'))}codes" in tensors:
+        return _find_own_table(tensors, stem, rows, width)
+    values = _find_matrix(tensors, key)
     if key not in values.pieces and values.shape[0] != rows:
         cause = f"a piece after {list(values.pieces)[-1]} is missing, or " if values.shape[0] < rows else ""
         raise ValueError(
@@ -117,6 +119,16 @@ def find_table(tensors: Mapping[str, Any], key: str, rows: int, width: int) -> S
         f"{key} must be a table of {rows} rows of {width} in a known format, with nothing else beside it, but there "
         f"is {_describe(found)}. The formats are:\n  " + "\n  ".join(listing)
     )
+
+
+def _find_own_table(tensors: Mapping[str, Any], stem: str, rows: int, width: int) -> SavedTable:
+    """A quantised one, as a layer's `state_dict` has it."""
+    found = {name: _find_matrix(tensors, stem + name) for name in Encoded._fields if stem + name in tensors}
+    for kind in (each for each in FORMATS.values() if each.holds(width)):
+        if {name: (each.dtype, each.shape) for name, each in found.items()} == kind.parts(rows, width):
+            factor = _read_factor(found.pop("factor")) if kind.has_factor else None
+            return SavedTable(kind, list(found.values()), factor)
+    raise ValueError(f"{stem}* must be a quantised table of {rows} rows of {width}, but there is {_describe(found)}")
 
 
 def _saved_parts(kind: Format, rows: int, width: int) -> dict[str, Matrix]:

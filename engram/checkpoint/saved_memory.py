@@ -117,8 +117,9 @@ def read_memory(folder: object, locate: Locate, variant: str | None = None) -> S
         saved = read_indexed(locate)
     elif fields:
         raise FileNotFoundError(
-            f"{folder} holds a model with no Engram memory on record. If release 1 of engram-gate saved it, call "
-            "add_engram as before, and load the weights with load_state_dict or resume_from_checkpoint."
+            f"{folder} holds a model with no Engram memory on record. For Qwen's own, pass table='disk' or 'host' to "
+            "from_pretrained. If release 1 of engram-gate saved it, call add_engram as before, and load the weights "
+            "with load_state_dict or resume_from_checkpoint."
         )
     else:
         raise FileNotFoundError(f"folder must be one that save_engram wrote, but there is no {folder}/{INDEX}")
@@ -134,7 +135,7 @@ def build_layer(
     prefix = f"{layer_id}."
     tensors = {key.removeprefix(prefix): each for key, each in saved.tensors.items() if key.startswith(prefix)}
     dtype = dtype_for("projection.weight", tensors["projection.weight"].dtype)
-    layer = _empty_layer(saved.config, layer_id, saved.tensors, dtype)
+    layer = empty_layer(saved.config, layer_id, saved.tensors, dtype)
     if on_disk:
         if layer_id not in saved.tables:
             raise ValueError("table must be 'resident' or 'host', because this one was saved quantised or packed")
@@ -177,7 +178,7 @@ def find_problems(config: EngramConfig, tensors: dict[str, Tensor]) -> str:
     """What keeps layers of `config` from taking `tensors`."""
     expected: dict[str, Tensor] = {}
     for layer_id in config.layer_ids:
-        expected |= _empty_layer(config, layer_id, tensors).state_dict(prefix=f"{layer_id}.")
+        expected |= empty_layer(config, layer_id, tensors).state_dict(prefix=f"{layer_id}.")
     problems = [f"{key} is not expected" for key in tensors if key not in expected]
     for key, like in expected.items():
         if key not in tensors:
@@ -215,7 +216,7 @@ def unpack(tensors: dict[str, Tensor], config: EngramConfig) -> dict[str, Tensor
     return whole
 
 
-def _empty_layer(config: EngramConfig, layer_id: int, tensors: dict[str, Tensor], dtype: Any = None) -> Engram:
+def empty_layer(config: EngramConfig, layer_id: int, tensors: dict[str, Tensor], dtype: Any = None) -> Engram:
     token_map = tensors.get(f"{layer_id}.hasher.token_map")
     layer = Engram(config, layer_id, token_map=token_map, device="meta", dtype=dtype)
     return quantize_as_saved(layer, tensors, f"{layer_id}.")
@@ -264,11 +265,7 @@ def _read_adapter(folder: object, locate: Locate) -> Saved:
 def _read_whole(folder: object, locate: Locate, fields: dict[str, Any], variant: str | None) -> Saved:
     check_record(fields[RECORD], folder)
     config, record = whole_record(fields)
-    stem = "" if variant is None else f".{variant}"
-    if single := find(locate, f"model{stem}.safetensors"):  # as in transformers, it goes before an index
-        files = SavedTensors.of_file(single)
-    else:
-        files = SavedTensors.of_model(folder, locate, f"model.safetensors.index{stem}.json")
+    files = SavedTensors.of_weights(folder, locate, variant)
     keys = {".".join(match.groups()): match.string for match in map(LAYER_KEY.search, files) if match}
     tensors = {name: _mapped(files[key].path, [key])[key] for name, key in keys.items()}
     tables = {i: (files.path, keys[f"{i}.table.weight"]) for i in config.layer_ids if f"{i}.table.weight" in keys}

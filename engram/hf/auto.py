@@ -7,8 +7,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from engram.checkpoint.saved_memory import MODEL_TYPE, RECORD, base_fields, check_record
-from engram.hf import base_model
-from engram.hf.model_class import config_with_memory, read_config, with_memory
+from engram.hf import base_model, tables
+from engram.hf.model_class import config_with_memory, own_part, read_config, with_memory
 from engram.hf.model_config import LOADERS, as_live, states_memory
 
 
@@ -66,7 +66,7 @@ class EngramForSequenceClassification(_Loader): ...
 
 def load_whole(name: Any, options: dict[str, Any], loader: str | None = None) -> Any:
     """With the head of `loader`. By default, and if that is the saved one, with the very class that was saved."""
-    config = options.pop("config", None)
+    config, place = options.pop("config", None), options.pop("table", None)
     if not isinstance(config, PreTrainedConfig):
         config = read_config(base_model.fields_in(config or name, options), str(name), options)
     elif isinstance(config, EngramModelConfig):
@@ -74,7 +74,12 @@ def load_whole(name: Any, options: dict[str, Any], loader: str | None = None) ->
             if (chosen := getattr(config, f"_{key}", None)) is not None:
                 options.setdefault(key, chosen)
         config = read_config(config.to_dict(), str(name), options)
-    return _model_class(config, str(name), options, loader).from_pretrained(name, config=config, **options)
+    if place is not None and not states_memory(config):
+        tables.check_qwen(config.model_type, name)
+    kind = _model_class(config, str(name), options, loader)
+    if place is None:
+        return kind.from_pretrained(name, config=own_part(kind, config), **options)
+    return tables.load(kind, name, base_model.locate_in(name, options), own_part(kind, config), place, **options)
 
 
 def _model_class(config: Any, name: str, options: dict[str, Any], loader: str | None) -> Any:

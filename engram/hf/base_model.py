@@ -15,7 +15,7 @@ from transformers.utils import cached_file, extract_commit_hash
 
 from engram.checkpoint.files import Locate, locator_for
 from engram.checkpoint.saved_memory import DTYPES, LAYER_KEY, MODEL_CONFIG, Record, base_fields, find
-from engram.hf import weights
+from engram.hf import qwen_table, tables, weights
 from engram.hf.decoder import find_model
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
@@ -57,6 +57,8 @@ def identify(base: PreTrainedModel, name: str) -> dict[str, Any]:
         key: value for key, value in base_fields(base.config.to_diff_dict()).items() if key not in _NOT_THE_MODELS
     }
     options = {"attn_implementation": "eager"} if base.config._attn_implementation == "eager" else {}
+    if place := qwen_table.place_of_tables(base):
+        options["table"] = place
     try:
         named = named_fields(name, local_files_only=True)
         if commit := extract_commit_hash(cached_file(name, MODEL_CONFIG, local_files_only=True), None):
@@ -118,16 +120,17 @@ def with_options(config: PreTrainedConfig, options: dict[str, Any]) -> PreTraine
 
 def load(name: str, kind: Any, config: PreTrainedConfig, **options: Any) -> Any:
     """The base alone, with no report of a memory's tensors, if the folder has any."""
+    place = options.pop("table", None)
     with_options(config, options)
     has_code = options.get("trust_remote_code") and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if issubclass(kind, PreTrainedModel) and (has_code or not type(config).__module__.startswith("transformers.")):
         kind = transformers.AutoModelForCausalLM  # what is on record is only the parent of its class
     if not issubclass(kind, PreTrainedModel):
-        return kind.from_pretrained(name, config=config, **options)
+        return tables.load(kind, name, locate_in(name, options), config, place, **options)
     ignored = [*(kind._keys_to_ignore_on_load_unexpected or ()), LAYER_KEY.pattern]
     quiet: Any = type(kind.__name__, (kind,), {"__module__": kind.__module__})
     quiet._keys_to_ignore_on_load_unexpected = ignored
-    loaded = quiet.from_pretrained(name, config=config, **options)
+    loaded = tables.load(quiet, name, locate_in(name, options), config, place, **options)
     if type(model := loaded[0] if isinstance(loaded, tuple) else loaded) is quiet:
         model.__class__ = kind
     return loaded
@@ -195,7 +198,7 @@ def differing(base: PreTrainedModel, record: Record, only_shared: bool = False) 
 def differing_in_files(record: Record, name: str, **options: Any) -> set[str]:
     """The same for what `name` loads when it is not quantised. In the files' own dtype it is only mapped."""
     only_shared = bool(record.fingerprint["adapters"]) or "quantization_config" in record.fingerprint["options"]
-    options |= {"quantization_config": None}
+    options |= {"quantization_config": None} | ({"table": "disk"} if "table" in record.fingerprint["options"] else {})
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):  # weights that the files lack are drawn
         base = load_by_name(record, name, **options, dtype="auto")
         found = differing(base, record, only_shared)

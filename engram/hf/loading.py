@@ -10,26 +10,33 @@ import torch
 import transformers
 
 from engram.checkpoint import saved_memory
-from engram.checkpoint.files import Locate, read_json
+from engram.checkpoint.files import Locate, SavedTensors, read_json
 from engram.checkpoint.saved_memory import ADAPTER_CONFIG, INDEX, RECORD, Record, Saved, find, holds_model, read_memory
-from engram.hf import auto, base_model, hooks, old_adapters, peft_config, weights
+from engram.hf import auto, base_model, hooks, old_adapters, peft_config, tables, weights
 from engram.hf.adding import Model, give, vacant_decoder
 from engram.hf.decoder import check_fit, embedding_weight, find_model, placement
+from engram.hf.model_config import LOADERS
 
 _FOLDER_OPTIONS = ("revision", "subfolder")
+_MULTIMODAL = "AutoModelForImageTextToText"
 _HEADS = {"SEQ_CLS": "AutoModelForSequenceClassification", "TOKEN_CLS": "AutoModelForTokenClassification"}
 
 
-def from_pretrained(folder_or_hub_id: str | os.PathLike[str], **kwargs: Any) -> Any:
+def from_pretrained(folder_or_hub_id: str | os.PathLike[str], *, table: str | None = None, **kwargs: Any) -> Any:
     """Load a model with its memory, from `save_pretrained`, a `Trainer` checkpoint or `save_engram`.
 
     If the folder doesn't hold the base, that is loaded by its recorded name. A folder with an adapter gives a
     `PeftModel`. Otherwise the weights that trained at the save train again, and no others.
 
     Args:
+        table: "disk" maps the tables from their files, and "host" keeps them in host memory, in their saved format.
+            For a released Qwen, which then loads as transformers' own model, for its adapters, and for whole saves.
         kwargs: for the base's `from_pretrained`, such as `dtype`. `revision` and `subfolder` choose the memory's
             folder, and `is_trainable` and `adapter_name` are peft's.
     """
+    if table is not None and table not in tables.PLACES:
+        raise ValueError(f"table must be None or one of {list(tables.PLACES)}, but got {table!r}")
+    kwargs |= {} if table is None else {"table": table}
     name, is_trainable = str(folder_or_hub_id), kwargs.pop("is_trainable", False)
     adapter_name = kwargs.pop("adapter_name", None)
     wants_report, locate = kwargs.get("output_loading_info"), base_model.locate_in(name, kwargs)
@@ -72,6 +79,8 @@ def load_engram(base: Model, folder: str | os.PathLike[str]) -> Model:
 
 def _load_whole(name: str, locate: Locate, options: dict[str, Any]) -> Any:
     fields = base_model.fields_in(name, options)
+    if "table" in options and RECORD not in fields and not find(locate, INDEX):
+        return auto.load_whole(name, dict(options), LOADERS[_MULTIMODAL] if "vision_config" in fields else None)
     beside = read_memory(name, locate, options.get("variant")) if RECORD not in fields or find(locate, INDEX) else None
     if RECORD in fields or beside is None:
         model, report = auto.load_whole(name, dict(options))
@@ -99,18 +108,33 @@ def _load_adapter(name: str, fields: dict[str, Any], adapter: str, is_trainable:
     elif not base_name:
         raise ValueError(f"{name} doesn't name its base. Load the base, and call PeftModel.from_pretrained.")
     else:  # a plain adapter, whose base has any memory
-        head = _HEADS.get(fields.get("task_type") or "")
-        load = getattr(transformers, head).from_pretrained if head else lambda name, **own: auto.load_whole(name, own)
-        base, report = load(base_name, **_for_base(options), revision=fields.get("revision") or "main")
+        own = _for_base(options) | {"revision": fields.get("revision") or "main"}
+        base, report = _load_named(
+            base_name, _HEADS.get(fields.get("task_type") or ""), base_model.locate_in(name, options), own
+        )
     model = PeftModel.from_pretrained(base, name, adapter, is_trainable, **base_model.hub_options(options))
     if stated and stated.get("has_tokenizer"):
         hooks.find_state(model).tokenizer = base_model.tokenizer_in(name, base.config, options)
     return model, report
 
 
+def _load_named(name: str, head: str | None, adapter: Locate, options: dict[str, Any]) -> Any:
+    """The base of a plain adapter, whose keys tell a multimodal model from its text head."""
+    if head and "table" not in options:
+        return getattr(transformers, head).from_pretrained(name, **options)
+    if head and head not in LOADERS:
+        raise ValueError(f"table can't be used with {head}. Leave it out.")
+    keys = SavedTensors.of_file(path) if (path := find(adapter, "adapter_model.safetensors")) else ()
+    if any(".language_model." in key for key in keys) and RECORD not in base_model.fields_in(name, options):
+        head = _MULTIMODAL
+    return auto.load_whole(name, options, head and LOADERS[head])
+
+
 def _load_base(name: str, record: Record, options: dict[str, Any]) -> Any:
     if not record.base_name:
         raise ValueError(f"{name} doesn't name its base. Load the base, and call load_engram(base, folder).")
+    if "table" in options:
+        tables.check_qwen(record.model_type, name)
     try:
         return base_model.load_by_name(record, record.base_name, **_for_base(options))
     except (ValueError, FileNotFoundError) as error:

@@ -42,14 +42,14 @@ class WithMemory:
 
     @classmethod
     def _from_config(cls: Any, config: Any, **kwargs: Any) -> Any:
-        return super()._from_config(_own_part(cls, config), **kwargs)  # type: ignore[misc]
+        return super()._from_config(own_part(cls, config), **kwargs)  # type: ignore[misc]
 
     @classmethod
     def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         name, config = pretrained_model_name_or_path, kwargs.pop("config", None)
         if not isinstance(config, PreTrainedConfig):
             config = read_config(base_model.fields_in(config or name, kwargs), str(name), kwargs)
-        config = copy.deepcopy(_own_part(cls, config))
+        config = copy.deepcopy(own_part(cls, config))
         config.transformers_weights = None
         if states_memory(config) and "layout" not in (record := getattr(config, RECORD)):  # releases 2 and 3
             saved = saved_memory.read_memory(name, base_model.locate_in(name, kwargs), kwargs.get("variant"))
@@ -173,13 +173,14 @@ def _finish_loading(model: Any, name: Any, options: dict[str, Any], report: dict
         found.tokenizer = base_model.tokenizer_in(name, model.config, options)
 
 
-def _own_part(kind: Any, config: Any) -> Any:
-    """A multimodal model's text head takes only the text's config, which must then state the memory."""
+def own_part(kind: Any, config: Any) -> Any:
+    """A multimodal model's text head takes only the text's config, which must then state any memory."""
     text = config.get_text_config()
-    if not states_memory(config) or text is config or not isinstance(text, kind.config_class.without_memory):
+    if text is config or not isinstance(text, getattr(kind.config_class, "without_memory", kind.config_class or ())):
         return config
     text = copy.deepcopy(text)
-    text.__class__ = config_with_memory(type(text))
+    if states_memory(config):
+        text.__class__ = config_with_memory(type(text))
     vars(text).update({key: vars(config)[key] for key in (RECORD, "quantization_config") if key in vars(config)})
     return text
 

@@ -116,7 +116,7 @@ def check_layers(model: nn.Module, state_dict: State, layers: list[Engram], allo
         if isinstance(layer.table, MappedTable):
             raise ValueError(
                 f"layer {layer.layer_id}'s table is mapped from {layer.table.path}, so a save would lack it. "
-                "Save the model before map_table."
+                "Save the model before map_table, or open it with table='host'."
             )
     tensors = tensors_of(model, state_dict, layers, allow_adapters)
     # The layers were built with their maps, whose values may be out of reach here.

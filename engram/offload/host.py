@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engram.functional.embedding import lookup
 from engram.modules.layer import Engram, resident_table
-from engram.modules.table import Stored
+from engram.modules.table import Stored, Table
 from engram.offload.pinned import PinnableTable
 from engram.offload.quantized import QuantizedTable, destination
 
@@ -18,16 +18,19 @@ def to_host(layer: Engram) -> Engram:
     The table stays a parameter under the same `state_dict` key. One on `meta` reaches the host with `to_empty`.
     A frozen one is pinned at its first use on an NVIDIA GPU, which then reads it directly.
     """
-    if type(quantized := getattr(layer, "table", None)) is QuantizedTable:
-        layer.table = quantized.on_host()
-        return layer
-    table = resident_table(layer)
+    is_quantized = type(getattr(layer, "table", None)) is QuantizedTable
+    layer.table = on_host(layer.table if is_quantized else resident_table(layer))
+    return layer
+
+
+def on_host(table: Table) -> Table:
+    if isinstance(table, QuantizedTable):
+        return table.on_host()
     if not table.weight.is_meta:
         table.cpu()
     host = HostTable(table.num_embeddings, table.embedding_dim, sparse=table.sparse, device="meta")
     host.weight = table.weight
-    layer.table = host.train(table.training)
-    return layer
+    return host.train(table.training)
 
 
 class HostTable(PinnableTable):

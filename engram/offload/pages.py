@@ -5,19 +5,25 @@ fetches many at once. That costs a microsecond for each row, which is why files 
 """
 
 import ctypes
+import math
 import mmap
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import as_strided
+from torch import Tensor
 
 from engram.checkpoint.files import FileTensor
 
 # A large lookup reads this many rows ahead of the rest, to see whether they come from the disk.
 _SAMPLE, _LEAST_SAMPLED = 16, 256
 _SPANS_PER_CALL = 1024  # Linux's limit
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # Python names it only from 3.13 on
 
 if _CAN_ADVISE := sys.platform != "win32":
     import resource
@@ -115,3 +121,17 @@ def _map(path: Path) -> np.ndarray:
     if _CAN_ADVISE:
         mapping.madvise(mmap.MADV_RANDOM)  # reading ahead would only evict rows in use
     return np.frombuffer(mapping, np.uint8)
+
+
+def as_tensors(saved: Mapping[str, FileTensor]) -> dict[str, Tensor]:
+    """Mapped, not read. A write changes no file, and Linux sets no memory aside for one."""
+    files, found = {}, {}
+    for path in {each.path for each in saved.values()}:
+        with path.open("rb") as file:
+            options: Any = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE} if _NO_RESERVE else {"access": mmap.ACCESS_COPY}
+            files[path] = mmap.mmap(file.fileno(), 0, **options)
+    for key, (_, path, start, shape, dtype) in saved.items():
+        size = math.prod(shape) * dtype.itemsize
+        data = torch.frombuffer(files[path], dtype=torch.uint8, count=size, offset=start) if size else None
+        found[key] = torch.empty(shape, dtype=dtype, device="cpu") if data is None else data.view(dtype).view(shape)
+    return found

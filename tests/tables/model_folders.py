@@ -18,7 +18,7 @@ def write_tensors(folder, tensors, files=5):
     weight_map = {key: f"part-{i % files}.safetensors" for i, key in enumerate(tensors)}
     for name in set(weight_map.values()):
         save_file({key: tensors[key].clone() for key in tensors if weight_map[key] == name}, folder / name)
-    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
 def edit_json(path, change):

@@ -216,6 +216,21 @@ def test_an_upload_opens_in_each_place_and_round_trips(deepseek, name, code_dtyp
     torch.testing.assert_close(open_layer(folder, 3).state_dict(), layer.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("place", PLACES)
+def test_deepseek_v41_with_spare_rows(deepseek, place):
+    (folder, source), (hidden, ids, _), rows = deepseek, random_inputs(), len(deepseek[1].table.weight) + 7
+    tensors = read_tensors(folder)
+    for key in "layers.3.engram.embed.weight", "layers.3.engram.embed.scale":
+        tensors[key] = torch.cat([tensors[key].view(torch.uint8)] * 2)[:rows].view(tensors[key].dtype)
+    write_tensors(folder, tensors)
+    edit_json(
+        folder / "config.json", lambda fields: fields["text_config"]["engram_num_embeddings"].__setitem__(1, rows)
+    )
+    layer = open_layer(folder, 3, table=place, dtype=torch.float32)
+    assert torch.equal(layer(hidden, ids), source(hidden, ids))
+    assert layer.table.num_embeddings == len(Engram(layer.config, 3, device="meta").table.weight) == rows
+
+
 @pytest.mark.parametrize(
     "changes",
     [
