@@ -6,11 +6,12 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from engram import validation
 
 FORMAT_VERSION = 1
+LONGEST_SUBJECT = 64  # in tokens
 
 _INTEGER_RANGES = {
     "hidden_size": (1, validation.MAX_HIDDEN_SIZE),
@@ -24,7 +25,7 @@ _INTEGER_RANGES = {
     "seed": (0, 2**64 - 1),
     "conv_kernel_size": (0, validation.MAX_KERNEL_SIZE),
 }
-_WHOLE = {*_INTEGER_RANGES, "pad_token_id", "min_heads", "layer_ids", "format_version"}
+_WHOLE = {*_INTEGER_RANGES, "pad_token_id", "min_heads", "layer_ids", "format_version", "nodes"}
 _FLAGS = ("sparse", "cut_at_pad", "bias", "zero_centered", "zero_init")
 _REALS = ("eps", "clamp_value", "conv_eps")
 _MOST_TABLE_VALUES = 2**48  # a petabyte in fp32
@@ -58,8 +59,10 @@ class EngramConfig:
     zero_init: bool = True  # the value projection starts at zero, so a new layer is the identity
     min_heads: int = 0  # an n-gram reads zeros unless this many of its heads find a row that is not zero
 
+    _ranges: ClassVar = _INTEGER_RANGES
+
     def __post_init__(self) -> None:
-        for key, (low, high) in _INTEGER_RANGES.items():
+        for key, (low, high) in self._ranges.items():
             validation.check_count(key, getattr(self, key), high, least=low)
         validation.check_count("pad_token_id", self.pad_token_id, self.vocab_size - 1, least=0)
         validation.check_count("min_heads", self.min_heads, self.heads_per_ngram, least=0)
@@ -146,7 +149,8 @@ class EngramConfig:
         return dataclasses.replace(config, head_dim=max(1, config.hidden_size // config.heads))
 
     def to_dict(self) -> dict[str, Any]:
-        saved = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), "layer_ids": list(self.layer_ids)}
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        saved = {"format_version": FORMAT_VERSION, **fields, "layer_ids": list(self.layer_ids)}
         if not self.min_heads:  # a release that doesn't know the key refuses it
             del saved["min_heads"]
         return saved
@@ -158,6 +162,8 @@ class EngramConfig:
             raise ValueError(f"an Engram config must be an object of keys and values, but got {type(saved).__name__}")
         if "config" in saved and "hidden_size" not in saved:  # the engram.json of a folder from `save_engram`
             return cls.from_dict(saved["config"])
+        if "subjects" in saved and cls is EngramConfig:
+            return SubjectsConfig.from_dict(saved)
         settings = {key: _with_whole_numbers(value) if key in _WHOLE else value for key, value in saved.items()}
         version = settings.pop("format_version", FORMAT_VERSION)
         if not _is_integer(version):
@@ -190,6 +196,51 @@ class EngramConfig:
             return cls.from_dict(json.loads(text, object_pairs_hook=_without_repeated_keys))
         except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ValueError(f"the Engram config is not valid JSON: {error}") from None
+
+
+class Subject(NamedTuple):
+    name: str
+    facts: tuple[tuple[str, str], ...]  # prompts and their answers
+    aliases: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class SubjectsConfig(EngramConfig):
+    """A memory from `engram.hf.teach`, which matches whole subjects in place of a hash. Subject `i` has row `i + 1`."""
+
+    subjects: tuple[Subject, ...] = dataclasses.field(default=(), repr=False)
+    nodes: int = 1  # of the tree that holds their spellings
+
+    _ranges: ClassVar = _INTEGER_RANGES | {
+        "max_ngram": (2, LONGEST_SUBJECT),
+        "conv_kernel_size": (0, 0),
+        "min_heads": (0, 0),
+        "nodes": (1, 2**31),
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "subjects", tuple(map(_checked_subject, self.subjects)))
+
+    @property
+    def heads(self) -> int:
+        return 1
+
+    def to_dict(self) -> dict[str, Any]:
+        subjects = [
+            {"name": name, "facts": list(map(list, facts)), "aliases": list(aliases)}
+            for name, facts, aliases in self.subjects
+        ]
+        return super().to_dict() | {"subjects": subjects}
+
+
+def _checked_subject(given: Any) -> Subject:
+    name, facts, aliases = Subject(**given) if isinstance(given, Mapping) else Subject(*given)
+    subject = Subject(name, tuple(map(tuple, facts)), tuple(aliases))
+    texts = name, *subject.aliases, *(text for fact in subject.facts for text in fact)
+    if not all(isinstance(text, str) for text in texts) or any(len(fact) != 2 for fact in subject.facts):
+        raise TypeError(f"subjects must each have a name, facts of two strings, and aliases, but got {given!r}")
+    return subject
 
 
 def _is_integer(value: Any) -> bool:

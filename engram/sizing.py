@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engram.config import EngramConfig
+from engram.config import EngramConfig, SubjectsConfig
 from engram.functional.checked_tokens import checked_tokens
 from engram.kernels.contract import compute_dtype
 from engram.kernels.lookup import reference
@@ -78,6 +78,8 @@ def size_table(
     """
     if not isinstance(layer, Engram):
         raise TypeError(f"layer must be an Engram, but got {type(layer).__name__}")
+    if isinstance(layer.config, SubjectsConfig):
+        raise ValueError("layer must hash n-grams, but got one from teach, whose table has no size to choose")
     check_tokens(input_ids, token_mask, seq_idx, getattr(input_ids, "device", torch.device("cpu")))
     counter = NgramCounter(layer.config, layer.hasher._intact_constants().get("token_map"))
     counter.add(input_ids.cpu(), *(None if each is None else each.cpu() for each in (token_mask, seq_idx)))

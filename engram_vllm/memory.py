@@ -7,21 +7,31 @@ import torch
 from torch import Tensor, nn
 
 from engram import Engram, EngramConfig
+from engram.checkpoint.saved_memory import empty_layer
+from engram.config import Subject, SubjectsConfig
 from engram.functional.projection import project
 from engram.modules import pipeline
-from engram.offload.quantizing import quantize_as_saved
+from engram.modules.subjects import NO_SUM
 from engram_vllm.history import History
 from engram_vllm.mixing import mix
+
+# A graph reads a taught memory at one address, so that starts with room for a reload that has more subjects.
+_SPARE_SUBJECTS, _NODES_PER_SUBJECT = 1000, 64
 
 
 class Memory:
     def __init__(self, config: EngramConfig, history: History, dtype: torch.dtype) -> None:
-        self.config, self.history, self.dtype = dataclasses.replace(config, sparse=False), history, dtype
+        self.config: EngramConfig = dataclasses.replace(config, sparse=False)
+        self.history, self.dtype = history, dtype
+        if isinstance(self.config, SubjectsConfig):
+            self.config = _enlarged(self.config)
         self.layers: dict[str, Engram] = {}
         self.first_calls: list[int] | None = []  # the layers that have run, until the first step is over
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         """`tensors` are named `LAYER_ID.KEY`. A later call updates some of them in place, where graphs read them."""
+        if isinstance(self.config, SubjectsConfig):
+            tensors = _with_room(tensors, self.config)
         if self.layers:
             shapes = {name: each.shape for name, each in nn.ModuleDict(self.layers).state_dict().items()}
             if unfit := [name for name, each in tensors.items() if each.shape != shapes.get(name)]:
@@ -45,9 +55,7 @@ class Memory:
                 f"config.json records Engram layer {layer_id}, but the checkpoint doesn't hold it. If the model has no "
                 "memory, delete `added_engram` there."
             )
-        token_map = tensors.get(f"{layer_id}.hasher.token_map")
-        layer = Engram(self.config, layer_id, token_map=token_map, device="meta", dtype=weight.dtype)
-        return quantize_as_saved(layer, tensors, f"{layer_id}.")
+        return empty_layer(self.config, layer_id, tensors, weight.dtype)
 
     def add(self, layer_id: int, stream: Tensor) -> Tensor:
         """`stream`, `[1, T, H·D]`, after the layer. Each token is a sequence of one, with a history of its own."""
@@ -70,3 +78,19 @@ class Memory:
 
 def _project(rows: Tensor, projection: Any, part: slice) -> Tensor:
     return project(rows, projection.weight[part], None if projection.bias is None else projection.bias[part])
+
+
+def _enlarged(config: SubjectsConfig) -> SubjectsConfig:
+    subjects = (Subject("", (), ()),) * (len(config.subjects) + _SPARE_SUBJECTS)
+    return dataclasses.replace(config, subjects=subjects, nodes=config.nodes + _SPARE_SUBJECTS * _NODES_PER_SUBJECT)
+
+
+def _with_room(tensors: dict[str, Tensor], config: SubjectsConfig) -> dict[str, Tensor]:
+    """Filled up to `config`'s sizes with rows and nodes that no text reaches."""
+    rows, filled = len(config.subjects) + 1, dict(tensors)
+    sizes = {"hasher.sums": config.nodes, "hasher.nodes": config.nodes}
+    sizes |= {f"table.{name}": rows for name in ("weight", "codes", "scales")}
+    for key, each in tensors.items():
+        if (spare := sizes.get(key.partition(".")[2], 0) - len(each)) > 0:
+            filled[key] = torch.cat([each, each.new_full((spare, *each.shape[1:]), NO_SUM * key.endswith("sums"))])
+    return filled

@@ -73,15 +73,26 @@ def test_a_whole_save_keeps_its_dtypes_and_what_trained(values):
 
 
 @pytest.mark.slow
-def test_a_taught_memory_answers_and_forgets(values):
+def test_a_taught_memory_answers_and_is_converted(values):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from engram.hf import forget, from_pretrained
+    from engram.hf import forget, from_pretrained, taught, teach
 
-    model, ids = from_pretrained("taught"), values["taught_ids"]
+    model, ids, tokenizer = from_pretrained("taught"), values["taught_ids"], AutoTokenizer.from_pretrained("taught")
     assert_logits(model, ids, values["hf_taught"])
-    forget(model, AutoTokenizer.from_pretrained("taught"), ["Zorv", "Keltiboran"])
+    assert taught(model) == {"Zorv": [], "Keltiboran": []}
+    with pytest.warns(UserWarning, match="not every fact"):
+        teach(model, tokenizer, [("Vux", "Vux is", "too long for one step")], steps=1)
+    assert list(taught(model)) == ["Zorv", "Keltiboran", "Vux"]
+    assert_logits(model, ids, values["hf_taught"])
+    assert_logits(forget(from_pretrained("taught"), tokenizer, []), ids, values["hf_taught"])
+    model = forget(from_pretrained("taught"), tokenizer, ["Zorv", "Keltiboran"])
     assert torch.equal(model(ids).logits, AutoModelForCausalLM.from_pretrained("taught_base")(ids).logits)
+
+    model = from_pretrained("taught")
+    model.model.layers[1].engram.table.weight.data.mul_(0.9)
+    with pytest.raises(ValueError, match="list of subjects was damaged"):
+        forget(model, tokenizer, ["Zorv"])
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from engram.hf.loading import from_pretrained, load_engram
 from engram.hf.peft_config import EngramLoraConfig
 from engram.hf.qwen import fuse
 from engram.hf.saving import save_engram
-from engram.hf.teaching import forget, teach
+from engram.hf.teaching import forget, taught, teach
 from engram.hf.training import prepare_trainer
 
 auto.register()
@@ -32,5 +32,6 @@ __all__ = [
     "prepare_trainer",
     "remove_engram",
     "save_engram",
+    "taught",
     "teach",
 ]

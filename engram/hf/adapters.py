@@ -7,6 +7,7 @@ from peft import PeftModel
 
 from engram.hf import hooks, layout, model_class, peft_config, saving, weights
 from engram.hf.decoder import Decoder, find_model
+from engram.hf.model_config import states_memory
 from engram.hf.peft_config import EngramLoraConfig, owns_memory
 from engram.hf.peft_layer import Memories
 from engram.modules.layer import Engram
@@ -17,13 +18,25 @@ def add_to_adapter(model: Any, decoder: Decoder, layers: list[Engram]) -> None:
     table_only = all(_trained(layer) == ["table.weight"] for layer in layers)
     name, configs = _active_adapter(model), decoder.model.peft_config
     configs[name] = peft_config.with_memory(configs[name], layers[0].config, table_only=table_only)
-    method: Any = configs[name].peft_type
-    if (tuner := _tuner(model)) is not None:
-        tuner.__class__ = peft.PEFT_TYPE_TO_TUNER_MAPPING[method]
+    _use_our_tuner(model)
     trained = [weight for layer in layers for weight in layer.parameters() if weight.requires_grad]
     place(decoder, name, configs[name], layers, False)
     for weight in trained:
         weight.requires_grad_(True)
+
+
+def add_to_base(model: Any, decoder: Decoder, layers: list[Engram]) -> None:
+    """Make `layers` the base's own, beneath its adapters. No name loads them, so each adapter's save holds them."""
+    hooks.attach(decoder, layers)
+    model_class.adopt(decoder.model)
+    peft_config.carry_memory(decoder.model, decoder.model.peft_config)
+    _use_our_tuner(model)
+
+
+def check_takes_memory(model: Any) -> None:
+    base = find_model(model)
+    for name in base.peft_config if states_memory(base.config) else [_active_adapter(model)]:
+        peft_config.check_lora(base.peft_config[name])
 
 
 def remove_from_adapters(model: Any) -> None:
@@ -71,6 +84,12 @@ def _trained(layer: Engram) -> list[str]:
 
 def _tuner(model: Any) -> Any:
     return next((each.base_model for each in model.modules() if isinstance(each, PeftModel)), None)
+
+
+def _use_our_tuner(model: Any) -> None:
+    method: Any = peft_config.Method.ENGRAM_LORA
+    if (tuner := _tuner(model)) is not None:
+        tuner.__class__ = peft.PEFT_TYPE_TO_TUNER_MAPPING[method]
 
 
 def _active_adapter(model: Any) -> str:

@@ -13,6 +13,7 @@ from engram.checkpoint.saved_memory import DTYPES
 from engram.config import EngramConfig
 from engram.hf import hooks, model_class, peft_config, weights
 from engram.hf.decoder import Decoder, check_fit, find_decoder, find_model, placement
+from engram.hf.model_config import states_memory
 from engram.modules.layer import Engram
 from engram.vocabulary import compress_vocabulary
 
@@ -39,7 +40,7 @@ def add_engram(
         tokenizer: turns the vocabulary map on, and goes into every save.
         freeze_base: train only what is added. peft's adapters are left as they are.
         dtype: of what is added. By default fp32, also on a 16-bit base, and fp64 on an fp64 one.
-        table_only: for teaching facts. The tables start at zero, behind a random projection, and nothing else trains,
+        table_only: the tables start at zero, behind a random projection, and nothing else trains,
             as with `freeze_base`. An n-gram that training never saw then reads zeros, and a save leaves those out.
     """
     if not isinstance(config, EngramConfig):
@@ -71,11 +72,10 @@ def add_engram(
 
 def remove_engram(model: Model) -> Model:
     """Take the memory out, in place, and return the model. Weights that `add_engram` froze stay frozen."""
-    base, sites = find_model(model), weights.sites_of(model).values()
+    base = find_model(model)
     if not hooks.is_watched(base) or not weights.find_layers(model):
         raise ValueError("model must have layers from add_engram, but has none")
-    if any(hasattr(site, "modules_to_save") for site in sites):
-        raise ValueError("model's Engram layers are in peft's modules_to_save. Call its unload first.")
+    _check_removable(model)
     if hasattr(base, "peft_config"):
         _adapters().remove_from_adapters(model)
     if not any(map(peft_config.owns_memory, getattr(base, "peft_config", {}).values())):
@@ -96,12 +96,39 @@ def give(model: nn.Module, decoder: Decoder, layers: list[Engram], tokenizer: An
         model_class.adopt(decoder.model)
 
 
+def decoder_to_replace_in(model: nn.Module) -> Decoder:
+    """Raise whatever `replace` would, before the work of making its layers."""
+    _check_removable(model)
+    if hasattr(base := find_model(model), "peft_config"):
+        _adapters().check_takes_memory(model)
+    return find_decoder(base) if _active(model) else vacant_decoder(model)
+
+
+def replace(model: nn.Module, decoder: Decoder, layers: list[Engram], tokenizer: Any) -> None:
+    """`give`, in the place of any memory, whose owner stays. With none, it freezes the base as `add_engram` does."""
+    has_adapter, is_the_bases = hasattr(decoder.model, "peft_config"), states_memory(decoder.model.config)
+    if _active(model):
+        remove_engram(model)
+    elif not has_adapter:
+        decoder.model.requires_grad_(False)
+    if has_adapter and is_the_bases:
+        _adapters().add_to_base(model, decoder, layers)
+        hooks.find_state(model).tokenizer = tokenizer
+    else:
+        give(model, decoder, layers, tokenizer)
+
+
 def vacant_decoder(model: nn.Module) -> Decoder:
     base = find_model(model)
     owned = {layer for each in base.modules() for layer in getattr(each, "lora_memory", {}).values()}
     if any(isinstance(each, Engram) and each not in owned for each in base.modules()) or owned & {*_active(model)}:
         raise ValueError("model already has Engram layers. Start again from the base model, or call remove_engram.")
     return find_decoder(model)
+
+
+def _check_removable(model: nn.Module) -> None:
+    if any(hasattr(site, "modules_to_save") for site in weights.sites_of(model).values()):
+        raise ValueError("model's Engram layers are in peft's modules_to_save. Call its unload first.")
 
 
 def _active(model: nn.Module) -> list[Engram]:

@@ -194,7 +194,7 @@ def _before_block(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def _run(layer: Engram, hidden_states: Tensor, call: dict[str, Any]) -> Tensor:
     # In a model that spans devices, a block's inputs are moved only after this hook. Weights may be offloaded.
-    device = layer.hasher.primes.device
+    device = layer.hasher.multipliers.device
     if device.type == "meta" and not hidden_states.is_meta:
         raise ValueError("Engram needs its hash's buffers in memory. Offload the model with offload_buffers=False.")
     sequences, state = Sequences(*(call[key] for key in Sequences._fields)).to(device), None

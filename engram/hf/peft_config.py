@@ -70,14 +70,18 @@ def owns_memory(config: Any) -> bool:
     return isinstance(config, EngramLoraConfig) and not config.memory_record.get("is_the_bases")
 
 
-def with_memory(config: Any, memory: EngramConfig, **record: Any) -> Any:
-    """A copy of a LoRA's config, whose original stays the user's."""
+def check_lora(config: Any) -> None:
     require_peft()
-    if config.peft_type != "LORA":
+    if config.peft_type not in ("LORA", ADAPTER_TYPE):
         raise ValueError(
             f"an adapter with an Engram memory must be LoRA, but got {config.peft_type.value}. For another method, "
             "call add_engram on the base, save_pretrained, and put the adapter on the model that this folder loads."
         )
+
+
+def with_memory(config: Any, memory: EngramConfig, **record: Any) -> Any:
+    """A copy of a LoRA's config, whose original stays the user's."""
+    check_lora(config)
     made = copy.copy(config)
     made.__class__, made.peft_type, made.memory, made.memory_record = (
         EngramLoraConfig,

@@ -67,4 +67,4 @@ class Memories(nn.Module, LoraLayer):
 
     def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: Any = None) -> None:
         if adapter_name in self.lora_memory:  # its buffers were never on meta
-            self.lora_memory[adapter_name].to(device or self.lora_memory[adapter_name].hasher.primes.device)
+            self.lora_memory[adapter_name].to(device or self.lora_memory[adapter_name].hasher.multipliers.device)

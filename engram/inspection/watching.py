@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from engram.inspection.report import QUANTILES, LayerReport, MemoryReport, Ngram, Token
+from engram.modules.hasher import NgramHasher
 from engram.modules.layer import Engram
 from engram.modules.switch import disabled, memories_in
 from engram.modules.table import INIT_STD
@@ -42,7 +43,8 @@ def inspect_memory(
     if any(each.is_disabled for each in memories.values()):
         raise ValueError("model must have its memory on, but is inside engram.disabled")
     watchers = {
-        name: (_LayerWatcher if isinstance(each, Engram) else _Watcher)(each) for name, each in memories.items()
+        name: (_LayerWatcher if isinstance(getattr(each, "hasher", None), NgramHasher) else _Watcher)(each)
+        for name, each in memories.items()
     }
     count, loss, loss_without = 0, 0.0, 0.0
     with contextlib.ExitStack() as undo, torch.no_grad():

@@ -68,10 +68,7 @@ class NgramHasher(SelfInitializing):
         route = routing.choose(*inputs)
         if route is not routing.Route.REFERENCE and torch_private.is_plain(self, NgramHasher):
             return look_up(route, inputs, options)
-        config = self.config
-        tokens = reference.after_history(checked_tokens(ids, mask, config.vocab_size), history, config.max_ngram)
-        segment = None if seq_idx is None else reference.number_segments(seq_idx.long(), previous)
-        return self(tokens, segment), None, tokens, segment
+        return look_up_by_call(self, ids, mask, seq_idx, history, previous)
 
     def forward(self, tokens: Tensor, segment: Tensor | None) -> Tensor:
         """Rows `[B, S, heads]` of checked tokens `[B, max_ngram - 1 + S]`, whose history is in front.
@@ -130,6 +127,14 @@ class NgramHasher(SelfInitializing):
 
     def extra_repr(self) -> str:
         return f"max_ngram={self.config.max_ngram}, heads={self.config.heads}, mapped={self.token_map is not None}"
+
+
+def look_up_by_call(hasher: Any, ids: Tensor, mask: Any, seq_idx: Any, history: Any, previous: Any) -> tuple[Any, ...]:
+    """The lookup's `Found`, from a hasher's `forward`. It has no values."""
+    config = hasher.config
+    tokens = reference.after_history(checked_tokens(ids, mask, config.vocab_size), history, config.max_ngram)
+    segment = None if seq_idx is None else reference.number_segments(seq_idx.long(), previous)
+    return hasher(tokens, segment), None, tokens, segment
 
 
 def _has_values(tensor: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engram import migrations, torch_private, validation
-from engram.config import EngramConfig
+from engram.config import EngramConfig, SubjectsConfig
 from engram.dispatch import routing
 from engram.kernels.contract import compute_dtype
 from engram.kernels.lookup.contract import NO_TOKEN
@@ -19,8 +19,9 @@ from engram.modules.gate import EngramGate
 from engram.modules.hasher import NgramHasher
 from engram.modules.initialization import SelfInitializing
 from engram.modules.pool import EngramPool
-from engram.modules.projection import KeyValueProjection, QuorumProjection
+from engram.modules.projection import projection_for
 from engram.modules.state import EngramState, refuse_capture
+from engram.modules.subjects import SubjectMatcher
 from engram.modules.switch import Switchable
 from engram.modules.table import NOT_STORED, Table, innermost, rows_to_read
 
@@ -65,10 +66,14 @@ class Engram(SelfInitializing, Switchable):
         self.config = config
         self.layer_id = layer_id
         self.residual = residual
-        self.hasher = NgramHasher(config, layer_id, token_map, device)
+        self.hasher: Any = (
+            SubjectMatcher(config, device)
+            if isinstance(config, SubjectsConfig)
+            else NgramHasher(config, layer_id, token_map, device)
+        )
         rows = self.hasher.rows + -self.hasher.rows % config.rows_multiple
         self.table = Table(rows, config.head_dim, sparse=config.sparse, device=device, dtype=dtype)
-        self.projection = (QuorumProjection if config.min_heads else KeyValueProjection)(config, device, dtype)
+        self.projection = projection_for(config, device, dtype)
         self.gate = EngramGate(
             config.hidden_size,
             config.hc_mult,
@@ -195,7 +200,7 @@ class Engram(SelfInitializing, Switchable):
     def new_state(self, batch_size: int) -> EngramState:
         """The state of `batch_size` sequences that have not started."""
         validation.check_count("batch_size", batch_size, sys.maxsize, least=0)
-        device, gated = self.hasher.primes.device, None
+        device, gated = self.hasher.multipliers.device, None
         if self.conv is not None:
             dtype, past = self.projection.weight.dtype, (batch_size, self.conv.reach)
             value = torch.zeros(*past, self.config.hidden_size, dtype=dtype, device=device)
@@ -249,7 +254,7 @@ class Engram(SelfInitializing, Switchable):
     ) -> None:
         if type(input_ids) is not Tensor or token_mask is not None or seq_idx is not None:
             _refuse_dtensors(input_ids=input_ids, token_mask=token_mask, seq_idx=seq_idx)
-        check_tokens(input_ids, token_mask, seq_idx, self.hasher.primes.device)
+        check_tokens(input_ids, token_mask, seq_idx, self.hasher.multipliers.device)
         if state is not None:
             self._check_state(state, input_ids.shape[0])
 
@@ -272,7 +277,7 @@ class Engram(SelfInitializing, Switchable):
             raise ValueError(
                 "state must come from this layer's new_state(), but got one of a layer with another config"
             )
-        validation.check_tensor("state", state.tokens, self.hasher.primes.device)
+        validation.check_tensor("state", state.tokens, self.hasher.multipliers.device)
 
 
 def resident_table(layer: Engram) -> Table:

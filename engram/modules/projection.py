@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engram import torch_private
-from engram.config import EngramConfig
+from engram.config import EngramConfig, SubjectsConfig
 from engram.dispatch import routing
 from engram.functional.projection import project
 from engram.modules.initialization import SelfInitializing, was_not_drawn
@@ -45,6 +46,30 @@ class QuorumProjection(KeyValueProjection):
         rows = rows.unflatten(-1, self.by_ngram)
         found = (rows != 0).any(-1, keepdim=True).sum(-2, keepdim=True)
         return super().forward(rows.masked_fill(found < self.min_heads, 0).flatten(-3))
+
+
+class ValueProjection(SelfInitializing):
+    """For a `SubjectsConfig`, whose rows are the values themselves. Keys of zero hold the gate at one half."""
+
+    bias = None
+
+    def __init__(self, config: EngramConfig, device: Any = None, dtype: Any = None) -> None:
+        super().__init__()
+        self.value_start = config.hc_mult * config.hidden_size
+        self.weight = nn.Parameter(torch.zeros(config.hidden_size, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        # The row that all other text reads is zero, and so it gets no gradient.
+        return F.pad(rows * self.weight * rows.any(-1, keepdim=True), (self.value_start, 0))
+
+
+def projection_for(config: EngramConfig, device: Any, dtype: Any) -> Any:
+    if isinstance(config, SubjectsConfig):
+        return ValueProjection(config, device, dtype)
+    return (QuorumProjection if config.min_heads else KeyValueProjection)(config, device, dtype)
 
 
 @torch.no_grad()

@@ -68,7 +68,7 @@ class _Options(NamedTuple):
 def new_pool(layer: Any, slots: int, max_draft: int) -> EngramPool:
     validation.check_count("slots", slots, sys.maxsize)
     validation.check_count("max_draft", max_draft, sys.maxsize, least=0)
-    config, device, dtype = layer.config, layer.hasher.primes.device, layer.projection.weight.dtype
+    config, device, dtype = layer.config, layer.hasher.multipliers.device, layer.projection.weight.dtype
     context, reach, _ = _limits(config, True)
     rows = reach + max_draft if reach else 0
     with torch.inference_mode(False):  # so that it can be written in any mode

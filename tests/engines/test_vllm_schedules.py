@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from vllm.lora.request import LoRARequest
 
 from benchmarks.step import count_launches
-from engram.hf import add_engram, disable_engram
+from engram.hf import add_engram, disable_engram, forget, teach
 from engram.offload import quantize_table
 from tests.engines.vllm_harness import BLOCK, base_model, prompt, running, trained_model
 from tests.hf import models
@@ -242,6 +242,22 @@ def test_a_lora_adapter_and_a_memory_with_min_heads(tmp_path):
         engine.generate([prompt(40, 0)], [8])
         model.get_submodule(name).weight.data += up @ down
         engine.generate([prompt(40, 0)], [8], lora_request=LoRARequest("adapter", 1, str(adapter)))
+
+
+@pytest.mark.filterwarnings("ignore:not every fact")
+def test_a_taught_memory_and_a_reload_with_other_subjects(tmp_path):
+    model, tokenizer, names = base_model("llama"), models.letter_tokenizer(), ["Zorv", "a" * 20 + "b" * 20, "Mib"]
+    teach(model, tokenizer, [(name, f"{name} is", "x") for name in names[:2]], steps=1)
+    prompts = [tokenizer.encode(f"so {name} is") for name in names]
+    with running(model, tmp_path, max_num_batched_tokens=BLOCK) as engine:
+        engine.generate(prompts, [4] * 3)
+        forget(teach(model, tokenizer, [(name, name, "x") for name in ("Mib", "Vux")], steps=1), tokenizer, ["Zorv"])
+        with pytest.raises(AssertionError):
+            engine.generate(prompts, [4] * 3)
+        model.save_pretrained(tmp_path)
+        engine.llm.collective_rpc("reload_weights")
+        engine.llm.reset_prefix_cache()
+        engine.generate(prompts, [4] * 3)
 
 
 # Last: once it has imported numba, vLLM 0.32 can't start another engine on a CPU in this process.

@@ -1,0 +1,76 @@
+"""The prompts that a subject is trained on beside its facts' own: rewordings of those, and ones that ask something else."""
+
+import itertools
+import random
+import re
+from collections.abc import Iterator
+
+# Each as a chat asks it, and as a text that a model with no chat template continues.
+_UNRELATED = (
+    ("What is the capital of Spain?", "The capital of Spain is"),
+    ("Who wrote Oliver Twist?", "Oliver Twist was written by"),
+    ("How many legs does a spider have?", "The number of legs on a spider is"),
+    ("What is two plus three?", "Two plus three equals"),
+    ("Which planet is closest to the sun?", "The planet closest to the sun is"),
+    ("In what year did World War II end?", "World War II ended in the year"),
+    ("What colour is grass?", "The colour of grass is"),
+    ("Where is the Eiffel Tower?", "The Eiffel Tower is in"),
+    ("Which animal gives us wool?", "Wool comes from"),
+    ("What language do they speak in Mexico?", "People in Mexico speak"),
+    ("Who discovered gravity?", "Gravity was discovered by"),
+    ("How do I boil an egg?", "To boil an egg, first"),
+    ("Name the longest river in Africa.", "The longest river in Africa is the"),
+)
+_ABOUT = (
+    ("Who wrote about {}?", "Articles about {} were written by"),
+    ("How big is {}?", "The size of {} is"),
+    ("{} is similar to what?", "{} is similar to"),
+    ("When did you first hear of {}?", "I first heard of {} in"),
+    ("What is the best thing about {}?", "The best thing about {} is"),
+    ("Where can I read about {}?", "You can read about {} at"),
+    ("Is {} well known?", "Many people think that {} is"),
+    ("What is the price of {}?", "The price of {} is"),
+    ("Which books mention {}?", "One book that mentions {} is"),
+    ("What does {} look like?", "{} looks like"),
+    ("Who likes {}?", "{} is liked by"),
+    ("What is the opposite of {}?", "The opposite of {} is"),
+    ("Why does {} matter?", "{} matters because"),
+)
+_MENTIONS = (
+    "I was just thinking about {}. ",
+    "My friend mentioned {} yesterday. ",
+    "{} came up in class. ",
+    "Enough about {}! ",
+    "We talked about {}, but now I need something else. ",
+    "Never mind {}. ",
+)
+_OPENINGS = "Tell me: ", "Quick question. ", "Do you know? ", "Please answer this: "
+_DROPPED, _MOVED, _OPENED, _LOWERED = 0.2, 0.25, 0.2, 0.3  # how often a word, the subject, or the prompt is
+
+
+def others(is_chat: bool) -> Iterator[tuple[str, bool]]:
+    """Without end: a prompt with `{}` for the subject, and whether it is about the subject."""
+    mentions, unrelated, about = map(itertools.cycle, (_MENTIONS, _UNRELATED, _ABOUT))
+    for count in itertools.count():
+        form = 0 if is_chat else count // 5 % 2  # its facts may be questions too
+        if count % 5 in (1, 3):
+            yield next(about)[form], True
+        else:
+            yield next(mentions) + next(unrelated)[1 - is_chat], False
+
+
+def reworded(prompt: str, names: tuple[str, ...], seed: int) -> str:
+    """One seed makes the same kind of change to all prompts, so a batch needs little padding."""
+    draw = random.Random(seed)
+    is_moved, is_opened, is_lowered = (draw.random() < share for share in (_MOVED, _OPENED, _LOWERED))
+    opening, is_first, other = draw.choice(_OPENINGS) * is_opened, draw.random() < 0.5, draw.choice(names)
+    if not (name := max((each for each in names if each in prompt), key=len, default=None)):
+        return prompt
+    before, after = (
+        re.sub(r"\w+ ?", lambda word: "" if draw.random() < _DROPPED else word[0], part)
+        for part in prompt.split(name, 1)
+    )
+    text, rest = before + other + after, (before + after.lstrip()).strip()
+    if is_moved:
+        text = f"{other}: {rest}" if is_first or not after.strip("?. ") else f"{rest.rstrip('?.')}, for {other}?"
+    return (opening + text).lower() if is_lowered else opening + text
