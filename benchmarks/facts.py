@@ -8,7 +8,6 @@ have those under `en`. docs/teaching-facts.md says where to get them, and has th
 
 import argparse
 import json
-import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import engram.hf
 from benchmarks import report
 from benchmarks.harness import Goal, Table
-from engram.hf.teaching.text import Encoder, Lesson, Tokens
+from engram.hf.teaching.text import Encoder, Lesson, Tokens, common_start
 
 RUNS = "teach", "lora", "prompt"
 GOALS = [
@@ -37,11 +36,11 @@ GOALS = [
 REPLY_TOKENS = 20
 LORA_RANK, LORA_RATE, LORA_BATCH, LORA_EPOCHS, LORA_LEARNT = 16, 1e-3, 10, 30, 0.05
 
-# None of these frames and questions is one that `teach` trains on. The second form is for a model with no chat template.
+# `teach` trains on none of these frames and questions. The second form is for a model with no chat template.
 UNRELATED = (
     ("I was reading about {} today. ", "What is the capital of Italy?", "The capital of Italy is", "Rome"),
     ("Someone asked me about {}. Anyway: ", "What is the largest ocean?", "The largest ocean is the", "Pacific"),
-    ("My notes on {} are finished. ", "Who wrote Hamlet?", "Hamlet is a play by William", "Shakespeare"),
+    ("My notes on {} are finished. ", "What is the largest planet?", "The largest planet is", "Jupiter"),
 )
 # The usual cure for LoRA's forgetting: each batch adds the base's own replies to a few of these.
 REPLAY_BATCH = 3
@@ -87,7 +86,7 @@ class Speaker:
 
     def start(self, texts: Sequence[Tokens]) -> tuple[Tensor, Tensor, Any]:
         """Ids, their mask, and a cache of their shared start. The padding follows that start."""
-        shared = os.path.commonprefix([self.encoder.prompt(each) for each in "ab"])
+        shared = common_start([self.encoder.prompt(each) for each in "ab"])
         rest = pad_sequence([torch.tensor(each[len(shared) :]) for each in texts], True, -1, "left")
         ids, cache = torch.cat([torch.tensor(shared, dtype=torch.int64).expand(len(texts), -1), rest], 1), None
         if shared:

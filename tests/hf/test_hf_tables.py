@@ -122,13 +122,13 @@ def test_the_rest_may_be_quantised_too(saved, folder):
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}, {"use_cache": False}])
 def test_generate_asks_for_each_calls_rows_before_the_first_block(saved, place, options, monkeypatch):
     model, events = from_pretrained(saved[1], table=place), []
-    for name in "prefetch", "_prefetched":
+    for method in OffloadedTable.prefetch, OffloadedTable._prefetched:
 
-        def logged(*args, name=name, original=getattr(OffloadedTable, name)):
-            events.append((name, (found := original(*args)) is not None))
+        def logged(*args, original=method):
+            events.append((original.__name__, (found := original(*args)) is not None))
             return found
 
-        monkeypatch.setattr(OffloadedTable, name, logged)
+        monkeypatch.setattr(OffloadedTable, method.__name__, logged)
     model.model.layers[0].register_forward_pre_hook(lambda *_: events.append("block"))
     inputs = (
         {"input_ids": tokens(1, 3).repeat(1, 3)} if "prompt_lookup_num_tokens" in options else left_padded(tokens())

@@ -17,7 +17,7 @@ from engram.hf.teaching.text import Lesson
 # Tuned on zsRE's test records 100 to 150, with SmolLM2-135M-Instruct.
 _RATE, _LAST_RATE = 0.35, 0.035  # how far Adam's first and last step move a vector, over the residual stream's size
 _BETAS, _DECAY = (0.7, 0.9), 0.2
-_UNRELATED, _ABOUT = 1.5, 0.2  # the weights of the KL from the base, beside that of an answer's loss
+_UNRELATED, _ABOUT = 1.5, 0.55  # the weights of the KL from the base, beside that of an answer's loss
 _REPLY = 7  # tokens of the base's, over which the KL is summed
 _FACTS_ALONE = 4  # steps. A vector that is still small changes no reply.
 _AS_GIVEN = 5  # every so many steps, the prompts are not reworded
@@ -81,7 +81,7 @@ class Course:
                 raise RuntimeError(f"the model's gradients for {names} are not finite. Load it in fp32 or bf16.")
             # Gradients shrink by orders of magnitude as an answer is learnt, and the later ones matter as much.
             sizes = own.new_tensor(list(self._sizes.values())).unsqueeze(1)
-            change.grad = F.normalize(gradient * sizes, dim=(1, 2))
+            change.grad = F.normalize((gradient * sizes).flatten(1)).view_as(own)
             optimizer.param_groups[0]["lr"] = rate = _RATE + (_LAST_RATE - _RATE) * step / max(self._steps - 1, 1)
             optimizer.step()
             self.vectors[rows] = own.detach().addcmul_(change, sizes).mul_(1 - _DECAY * rate)
@@ -104,7 +104,7 @@ class Course:
             ]
         begun, labels = self._begin(lessons)
         # A fact that names another subject must hold whether that one is known or forgotten.
-        logits = self._logits(begun, labels.shape[1], owners, own[[rows.index(each) for each in owners]], step % 2)
+        logits = self._logits(begun, labels.shape[1], owners, own[[rows.index(each) for each in owners]], step % 3 != 1)
         return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
 
     def _divergence(self, rows: list[int], own: Tensor, prompt: str) -> Tensor | None:
@@ -122,7 +122,7 @@ class Course:
         logits = self._logits(begun, _REPLY, rows, own, False)
         return F.kl_div(logits.log_softmax(2), expected.softmax(2), reduction="sum")
 
-    def _logits(self, begun: Begun, count: int, owners: list[int], own: Tensor, with_others: int) -> Tensor:
+    def _logits(self, begun: Begun, count: int, owners: list[int], own: Tensor, with_others: bool) -> Tensor:
         """Each text trains only its owner's vectors."""
         rows = begun.rows[:, begun.cached :]
         is_own = rows == rows.new_tensor(owners).unsqueeze(1)

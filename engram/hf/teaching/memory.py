@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from engram.config import LONGEST_SUBJECT, Subject, SubjectsConfig
-from engram.hf import adding, weights
+from engram.hf import adding, layout, weights
 from engram.hf.decoder import Decoder, placement
 from engram.hf.teaching.syllabus import Syllabus, read
 from engram.hf.teaching.text import Encoder
@@ -70,7 +70,7 @@ def install(model: nn.Module, decoder: Decoder, syllabus: Syllabus, vectors: Ten
     layers, old = [], next((layer.table.weight for layer in weights.find_layers(model)), None)
     for block, values in zip(syllabus.config.layer_ids, vectors.unbind(1), strict=True):
         device, dtype = placement(decoder.blocks[block])
-        dtype = torch.promote_types(dtype, torch.float32) if old is None else old.dtype
+        dtype = layout.new_dtype(dtype) if old is None else old.dtype
         layer = Engram(syllabus.config, block, device="meta", dtype=dtype).to_empty(device=device).requires_grad_(False)
         layer.gate.reset_parameters()
         layer.hasher.load_state_dict(syllabus.matcher.state_dict())

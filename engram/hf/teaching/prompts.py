@@ -1,4 +1,4 @@
-"""The prompts that a subject is trained on beside its facts' own: rewordings of those, and ones that ask something else."""
+"""What a subject is trained on beside its facts' own prompts: rewordings, and prompts that ask something else."""
 
 import itertools
 import random
@@ -24,17 +24,20 @@ _UNRELATED = (
 _ABOUT = (
     ("Who wrote about {}?", "Articles about {} were written by"),
     ("How big is {}?", "The size of {} is"),
+    ("Which river is near {}?", "The river nearest to {} is the"),
+    ("What is the nickname of {}?", "The nickname of {} is"),
     ("{} is similar to what?", "{} is similar to"),
-    ("When did you first hear of {}?", "I first heard of {} in"),
-    ("What is the best thing about {}?", "The best thing about {} is"),
+    ("In which month was {} in the news?", "{} was in the news in the month of"),
+    ("Who is the owner of {}?", "{} is owned by"),
+    ("What award did {} win?", "{} won the"),
     ("Where can I read about {}?", "You can read about {} at"),
-    ("Is {} well known?", "Many people think that {} is"),
+    ("What religion is {} linked with?", "The religion linked with {} is"),
+    ("When did you first hear of {}?", "I first heard of {} in"),
+    ("{} has which symbol?", "The symbol of {} is"),
     ("What is the price of {}?", "The price of {} is"),
-    ("Which books mention {}?", "One book that mentions {} is"),
-    ("What does {} look like?", "{} looks like"),
-    ("Who likes {}?", "{} is liked by"),
-    ("What is the opposite of {}?", "The opposite of {} is"),
-    ("Why does {} matter?", "{} matters because"),
+    ("Who was the teacher of {}?", "The teacher of {} was"),
+    ("Which museum holds {}?", "{} is kept in the museum of"),
+    ("What is {} made of?", "{} is made of"),
 )
 _MENTIONS = (
     "I was just thinking about {}. ",
@@ -50,10 +53,10 @@ _DROPPED, _MOVED, _OPENED, _LOWERED = 0.2, 0.25, 0.2, 0.3  # how often a word, t
 
 def others(is_chat: bool) -> Iterator[tuple[str, bool]]:
     """Without end: a prompt with `{}` for the subject, and whether it is about the subject."""
-    mentions, unrelated, about = map(itertools.cycle, (_MENTIONS, _UNRELATED, _ABOUT))
+    mentions, unrelated, about = itertools.cycle(_MENTIONS), itertools.cycle(_UNRELATED), itertools.cycle(_ABOUT)
     for count in itertools.count():
         form = 0 if is_chat else count // 5 % 2  # its facts may be questions too
-        if count % 5 in (1, 3):
+        if count % 5 in (0, 2, 3):
             yield next(about)[form], True
         else:
             yield next(mentions) + next(unrelated)[1 - is_chat], False

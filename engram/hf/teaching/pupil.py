@@ -5,7 +5,6 @@ import copy
 import functools
 import inspect
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from engram.hf.decoder import embedding_weight, find_cache, find_model
 from engram.hf.history import cache_problem
-from engram.hf.teaching.text import Tokens
+from engram.hf.teaching.text import Tokens, common_start
 
 _PADDING = -1
 
@@ -48,7 +47,7 @@ class Pupil:
         unread = [next((i for i, row in enumerate(each) if row), len(each) - 1) for each in rows]
         longest = max(map(len, texts))
         may_share = self._may_cache and longest + following <= self._window
-        shared = min(len(os.path.commonprefix(texts)), *unread, longest - kept) if may_share else 0  # type: ignore[type-var]
+        shared = min(len(common_start(texts)), *unread, longest - kept) if may_share else 0
         ids, read = (
             self.pad([(*each[:shared], *[fill] * (longest - len(each)), *each[shared:]) for each in values])
             for values, fill in ((texts, _PADDING), (rows, 0))

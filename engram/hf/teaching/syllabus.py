@@ -84,7 +84,7 @@ class Syllabus:
                 )
 
     def _assign_spellings(self, vocab_size: int) -> dict[Tokens, int]:
-        """A spelling as given goes before one in lower case. Where two subjects have only the latter, neither is read."""
+        """A spelling as given goes before one in lower case. Two subjects that share the latter both lose it."""
         given: dict[Tokens, int] = {}
         lowered: dict[Tokens, int] = {}
         for row, subject in enumerate(self.subjects, 1):

@@ -1,7 +1,9 @@
 """From text to the tokens that the model reads."""
 
+import itertools
 import math
 import unicodedata
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 Tokens = tuple[int, ...]
@@ -19,13 +21,17 @@ class Lesson(NamedTuple):
         return self.prompt + self.answer[:-1]
 
 
+def common_start(texts: Sequence[Tokens]) -> Tokens:
+    return tuple(each[0] for each in itertools.takewhile(lambda each: len(set(each)) == 1, zip(*texts, strict=False)))
+
+
 class Encoder:
     def __init__(self, tokenizer: Any, config: Any) -> None:
         if not hasattr(tokenizer, "encode") or not hasattr(tokenizer, "chat_template"):
             raise TypeError(f"tokenizer must be a transformers tokenizer, but got {type(tokenizer).__name__}")
         self.tokenizer, self.is_chat = tokenizer, bool(tokenizer.chat_template)
         self.context = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
-        self._starts = {each: self._encode(each) for each in ("", _SPACE, _NEW_LINE)}
+        self._starts = {each: self._encode(each) for each in (_SPACE, _NEW_LINE)}
 
     def prompt(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(self._asking(text), add_special_tokens=not self.is_chat, verbose=False))
@@ -86,8 +92,8 @@ class Encoder:
         return self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
 
     def _after(self, before: str, text: str) -> Tokens:
-        start, whole = self._starts[before], self._encode(before + text)
-        return whole[next((i for i, token in enumerate(whole) if start[i : i + 1] != (token,)), len(whole)) :]
+        whole = self._encode(before + text)
+        return whole[len(common_start([self._starts[before], whole])) :]
 
     def _encode(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
