@@ -65,7 +65,6 @@ def training_as_shipped(width: int, dtype: torch.dtype, options: Options) -> dic
 @torch.inference_mode()
 def decoding(width: int, dtype: torch.dtype, options: Options) -> dict[str, Any]:
     ours, theirs, config = equal_layers(width, dtype, options)
-    ours.gate.freeze()
     hidden, ids = random_inputs(1, width, dtype, options)
     state, cache = ours.new_state(1), DynamicCache(config=config)
     rows = ours.table(ours.hash(ids)).flatten(2)

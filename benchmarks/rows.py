@@ -45,7 +45,7 @@ class Training:
     def look_up(self, ids: Tensor) -> Any:
         """The part of the layer's call that comes before the projection."""
         stored = self.layer.table.stored(self.weight.device)
-        return self.layer.hasher.look_up(ids, None, None, None, None, stored)[1]
+        return self.layer.hasher.look_up(ids, None, None, None, None, stored).values
 
     def backward(self) -> None:
         for _ in range(self.sizes.micro_batches):

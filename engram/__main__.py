@@ -11,7 +11,7 @@ from engram.kernels.backends.interface import KernelUnavailableError
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m engram", description=__doc__)
+    parser = argparse.ArgumentParser(prog="engram", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     checking = commands.add_parser("check", help="report the set-up, and try every kernel and whole steps")
     checking.add_argument("--device", help="default: the accelerator if there is one, else the CPU")

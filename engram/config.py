@@ -236,7 +236,8 @@ class SubjectsConfig(EngramConfig):
 
 def _checked_subject(given: Any) -> Subject:
     name, facts, aliases = Subject(**given) if isinstance(given, Mapping) else Subject(*given)
-    subject = Subject(name, tuple(map(tuple, facts)), tuple(aliases))
+    pairs: Any = tuple(tuple(fact) for fact in facts)
+    subject = Subject(name, pairs, tuple(aliases))
     texts = name, *subject.aliases, *(text for fact in subject.facts for text in fact)
     if not all(isinstance(text, str) for text in texts) or any(len(fact) != 2 for fact in subject.facts):
         raise TypeError(f"subjects must each have a name, facts of two strings, and aliases, but got {given!r}")

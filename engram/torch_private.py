@@ -1,7 +1,6 @@
 """Every private PyTorch API that the package uses, so that a new release of torch has one place to break."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -267,14 +266,6 @@ def ignore_in_fsdp(module: nn.Module) -> None:
     from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
 
     vars(module).setdefault(REGISTRY_KEY, {})["replicate"] = RegistryItem()
-
-
-def taken_by_fsdp(module: nn.Module) -> set[nn.Parameter]:
-    """For a module's `buffers`. FSDP2 has no hook that runs before it shards, so only the caller tells."""
-    caller = sys._getframe(2)
-    if caller.f_code.co_name != "_get_managed_states":
-        return set()
-    return {*module.parameters(recurse=False)} - {*caller.f_locals.get("ignored_params", ())}
 
 
 def fsdp_modules() -> list[nn.Module]:

@@ -67,7 +67,7 @@ class Memory:
         if layer.conv is None:
             x = stream.reshape(count, 1, self.config.hc_mult, -1)
             return layer.gate(x, pipeline.project(table, projection, found, None)).view(stream.shape)
-        rows = pipeline.as_dtype(found[1], projection.weight.dtype)
+        rows = pipeline.as_dtype(found.values, projection.weight.dtype)
         of_keys, of_value = slice(projection.value_start), slice(projection.value_start, None)
         keys, values = _project(rows[:count], projection, of_keys), _project(rows, projection, of_value)
         x = stream.reshape(count, 1, -1)

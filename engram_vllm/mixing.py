@@ -23,7 +23,7 @@ class _Tokens(NamedTuple):
     conv_weight: Tensor
 
     def for_mixer(self) -> mixer.Inputs:
-        return mixer.Inputs(*self, past_value=None, past_scale=None, mask=None, segment=None)
+        return mixer.Inputs(*self)
 
 
 class _Taps(NamedTuple):

@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 from engram.dispatch import op
 from engram.dispatch.settings import set_num_cores
 from engram.kernels.backends import devices
+from engram.kernels.backends.interface import NativeKernel
+from tests.host_model.calls import WithLayouts
 
 # Set before any test or subprocess starts: a kernel that can't run fails its test, and the reference never steps in.
 os.environ["ENGRAM_BACKEND"] = "tilelang"
@@ -49,11 +51,20 @@ class Spy:
         self.loads.append(spec)
         kernel = self._backend.load(spec, device)
 
-        def launch(tensors, scalars):
+        def bind(tensors, scalars):
+            launch = kernel.prepare(tensors, scalars)
+
+            def recorded(addresses):
+                self.launches.append((spec, scalars, [each or None for each in addresses]))
+                launch(addresses)
+
+            return recorded
+
+        def on_tensors(tensors, scalars):
             self.launches.append((spec, scalars, [None if each is None else each.data_ptr() for each in tensors]))
             kernel(tensors, scalars)
 
-        return launch
+        return WithLayouts(bind) if isinstance(kernel, NativeKernel) else on_tensors
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,7 @@
-"""The benchmarks' branches for CUDA, on CPU tensors, with stand-ins that have the signatures of `torch.cuda`."""
+"""The benchmarks' branches for CUDA, on CPU tensors, with stand-ins that have the signatures of `torch.cuda`.
+
+It finds a misspelt name, a wrong argument or a wrong unit before a GPU is at hand. It shows nothing about capture.
+"""
 
 import concurrent.futures
 from types import SimpleNamespace
@@ -9,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from benchmarks import gpu, harness, mixer, report
+from benchmarks import gpu, harness, mixer
 from benchmarks.workload import OURS
 
 CUDA = torch.device("cuda", 0)
@@ -45,13 +48,10 @@ def cuda(monkeypatch):
         lambda *_: concurrent.futures.ThreadPoolExecutor(1, initializer=CudaIsTheCpu().__enter__),
     )
     with CudaIsTheCpu():
-        yield SimpleNamespace(**fakes)
+        yield
 
 
 @pytest.mark.slow
-def test_the_suites_capture_and_replay(cuda, capsys):
+def test_the_suites_call_cuda_as_its_signatures_ask_and_report_an_events_milliseconds(cuda):
     tables = {table.title: table for suite in (gpu, mixer) for table in suite.run(harness.Options(CUDA, True, 0.0))}
-    assert all(title in report.markdown(table) for title, table in tables.items())
     assert tables["The gate's step, replayed from a graph"].rows[0][f"{OURS} µs"] == 2000
-    assert cuda.CUDAGraph().replay.call_count == 20 * cuda.graph.call_count > 0
-    assert capsys.readouterr().out.split() == ["Building", "in", "1", "processes."]

@@ -61,4 +61,5 @@ def test_a_wheel_an_sdist_and_a_git_url_install_the_same_working_package(sources
         )
         for name in PACKAGES:
             assert files(site / name) == files(processes.ROOT / name)
+    assert "usage: engram size" in processes.run(site / "bin/engram", "size", "--help", cwd=tmp_path, PYTHONPATH=site)
     processes.run("-c", TRAIN, site, cwd=tmp_path, PYTHONPATH=site, ENGRAM_CACHE_DIR=tmp_path / "cache")

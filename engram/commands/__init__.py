@@ -1,1 +1,1 @@
-"""The commands of `python -m engram`."""
+"""The commands of `engram`."""

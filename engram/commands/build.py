@@ -1,4 +1,4 @@
-"""`python -m engram build`: fills the cache with every kernel that a configuration can ask for."""
+"""`engram build`: fills the cache with every kernel that a configuration can ask for."""
 
 import functools
 import multiprocessing

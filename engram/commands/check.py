@@ -1,4 +1,4 @@
-"""`python -m engram check`: runs every trial in other processes, and prints one table."""
+"""`engram check`: runs every trial in other processes, and prints one table."""
 
 import contextlib
 import datetime

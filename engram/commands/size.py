@@ -1,4 +1,4 @@
-"""`python -m engram size`: how large a table a text file needs."""
+"""`engram size`: how large a table a text file needs."""
 
 import argparse
 import codecs

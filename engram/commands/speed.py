@@ -1,4 +1,4 @@
-"""`python -m engram check --speed`: each kernel's traffic and time in a large step, beside `torch.add`."""
+"""`engram check --speed`: each kernel's traffic and time in a large step, beside `torch.add`."""
 
 import time
 from collections.abc import Callable

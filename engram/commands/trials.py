@@ -1,4 +1,4 @@
-"""What `python -m engram check` tries. A trial returns its largest error as a share of the bound, or raises."""
+"""What `engram check` tries. A trial returns its largest error as a share of the bound, or raises."""
 
 import contextlib
 import copy

@@ -2,7 +2,8 @@
 
 A call passes two tuples: the tensors, where `None` is an absent one, and the options, which are hashable. The plan, the
 check and the formula get them in that order, and a parameter that is annotated with a named tuple takes as many as that
-has fields. The plan's parameters that have defaults are *hints*, which only eager calls pass.
+has fields. A plan that is annotated to return a named tuple gives one on every route. The plan's parameters that have
+defaults are *hints*, which only eager calls pass.
 """
 
 import contextlib
@@ -53,7 +54,7 @@ class Planned:
         self._groups = [(kind, len(kind._fields)) if hasattr(kind, "_fields") else (None, 1) for kind in kinds]
 
     def run(self, tensors: Row, options: Row = (), owner: Any = None) -> Any:
-        """The plan's results; a list gives a plain tuple for a named one. `owner` is its `p.owner`."""
+        """The plan's results. `owner` is its `p.owner`."""
         if not self._keep:
             return self.apply(at_once(self._device(tensors, options)), tensors, options)
         try:
@@ -77,7 +78,9 @@ class Planned:
 
     def _record(self, device: torch.device, tensors: Row, options: Row) -> Callable[..., Any]:
         recording = Recording(device, selection.find, tensors)
-        return recording.finish(self.apply(recording, recording.inputs, options))
+        with recording.guard:
+            results = self.apply(recording, recording.inputs, options)
+        return recording.finish(results)
 
     def apply(self, p: Plan, tensors: Sequence[Any], options: Row) -> Any:
         arguments, hints = self._checked(tensors, options)
@@ -114,7 +117,7 @@ class Op(Planned):
         optional: some results may be `None`, which the custom op gives as a tensor of the shape `[0]`.
     """
 
-    function: Any = None  # the `autograd.Function` of eager calls. It takes each tensor, and then the options.
+    _function: Any = None  # the `autograd.Function` of eager calls. It takes each tensor, and then the options.
 
     def __init__(
         self,
@@ -128,6 +131,8 @@ class Op(Planned):
     ) -> None:
         super().__init__(plan, check, keep)
         self._formula, self._optional = formula, optional
+        returned = inspect.signature(plan).return_annotation
+        self._named: Any = returned if hasattr(returned, "_fields") else None
         self._name, signature = schema.split("(", 1)
         self._kinds = [each.split()[0] for each in signature.split(") -> ")[0].split(", ")]
         self._places = _places_in_row(self._kinds)
@@ -141,17 +146,46 @@ class Op(Planned):
         if route is None:
             route = routing.choose(*tensors)
         if route is Route.EAGER:
-            if self.function is not None and routing.needs_grad(*tensors):
-                return torch_private.apply_function(self.function, *tensors, options)
-            return self.run(tensors, options + hints)
+            if self._function is None or not routing.needs_grad(*tensors):
+                return self.run(tensors, options + hints)
+            results = torch_private.apply_function(self._function, *tensors, options)
+            return results if self._named is None else tuple.__new__(self._named, results)
         arguments, _ = self._checked(tensors, options)
         if route is Route.REFERENCE and self._formula is not None:
-            return self._formula(*arguments)
-        row = [*tensors, *options]
-        results = self.custom(*[row[place] if type(place) is int else row[slice(*place)] for place in self._places])
-        if self._optional:
-            return tuple([None if each.dim() == 1 and each.shape[0] == 0 else each for each in results])
-        return results
+            results = self._formula(*arguments)
+        else:
+            row = [*tensors, *options]
+            results = self.custom(*[row[each] if type(each) is int else row[slice(*each)] for each in self._places])
+            if self._optional:
+                results = tuple([None if each.dim() == 1 and each.shape[0] == 0 else each for each in results])
+        return results if self._named is None else self._named(*results)
+
+    def differentiable(self, save: Callable[[Any, Row, Row, Any], None], backward: Callable[..., Row]) -> None:
+        """Give the op a gradient, in eager calls and in traced ones.
+
+        Args:
+            save: `save(ctx, tensors, options, results)` keeps in `ctx` what `backward` needs.
+            backward: `backward(ctx, *gradients)` gives the tensors' gradients. Any last `None`s may be left out.
+        """
+        if self._places != list(range(len(self._places))):
+            raise ValueError(f"a differentiable op's schema must list single tensors first, but got {self._kinds}")
+
+        # Taking `ctx` here is three times cheaper than a separate `setup_context`.
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            tensors, options = arguments[:-1], arguments[-1]
+            save(ctx, tensors, options, results := self.run(tensors, options))
+            return results
+
+        def for_each_argument(ctx: Any, *gradients: Any) -> Row:
+            found, needed = backward(ctx, *gradients), ctx.needs_input_grad
+            return *found, *(None,) * (len(needed) - len(found))
+
+        def set_up(ctx: Any, inputs: Row, output: Any) -> None:
+            save(ctx, *self.split(inputs), output if self._named is None else self._named(*output))
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(for_each_argument)}
+        self._function = type(self._name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        self.custom.register_autograd(for_each_argument, setup_context=set_up)
 
     def within(self, p: Plan, tensors: Row, options: Row) -> Any:
         """As a step of a larger plan, whose launches it joins. Under `ROUTED` it takes its own route."""

@@ -62,7 +62,7 @@ class SplitContext:
         halo, start = self._exchange_ids(layer, chunks, mask, seq_idx)
         found = pipeline.look_up(layer.hasher, stored, chunks, mask, seq_idx, start)
         kv = pipeline.project(layer.table, layer.projection, found, mask)
-        out, g, _, _ = pipeline.mix(layer, layer.gate, layer.conv, x, kv, mask, found[3], return_gate, halo=halo)
+        out, g, _, _ = pipeline.mix(layer, layer.gate, layer.conv, x, kv, mask, found.segment, return_gate, halo=halo)
         out = reshaped(out, hidden.shape)
         return (out, g.reshape(*ids.shape, layer.config.hc_mult)) if return_gate else out
 
@@ -71,7 +71,7 @@ class SplitContext:
         self._check(layer, ids, mask, seq_idx, state)
         chunks, mask, seq_idx = map(self._in_chunks, (ids, mask, seq_idx))
         _, start = self._exchange_ids(layer, chunks, mask, seq_idx)
-        rows = pipeline.look_up(layer.hasher, NOT_STORED, chunks, mask, seq_idx, start)[0]
+        rows = pipeline.look_up(layer.hasher, NOT_STORED, chunks, mask, seq_idx, start).rows
         return rows.view(*ids.shape, layer.config.heads)
 
     def _check(self, layer: Engram, ids: Tensor, mask: Any, seq_idx: Any, state: Any) -> None:

@@ -52,7 +52,7 @@ def _accumulate(weight: Tensor, incoming: tuple[Tensor | None]) -> tuple[Tensor]
         return None
     with _lock:
         totals = _totals.get(grad)
-        if totals is None or not totals.is_behind(grad):
+        if totals is None or not totals.owns_memory_of(grad):
             totals = _totals[grad] = _Totals(grad)
         totals.add(new)
         grad.data = totals.gradient()
@@ -87,7 +87,7 @@ class _Totals:
     def gradient(self) -> Tensor:
         return sparse_gradient(*mark_summed(self._rows[: self._count], self._values[: self._count]), self._table_rows)
 
-    def is_behind(self, grad: Tensor) -> bool:
+    def owns_memory_of(self, grad: Tensor) -> bool:
         """Whether `grad` is still a view of these buffers. DDP, for one, gives it new ones."""
         indices, values = torch_private.sparse_parts(grad)
         theirs = indices.data_ptr(), values.data_ptr(), len(values)

@@ -24,8 +24,9 @@ class ReadFrom(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, read: tuple[Tensor, Tensor, Tensor | None], sparse: bool) -> Tensor:
         """`read` is the rows, their values and any token mask. As arguments, each would cost autograd time."""
-        save_rows(ctx, table, read[0], read[2], sparse)
-        return read[1]
+        rows, values, mask = read
+        save_rows(ctx, table, rows, mask, sparse)
+        return values
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

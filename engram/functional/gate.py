@@ -14,7 +14,7 @@ from engram.functional import weights
 from engram.kernels.contract import compute_dtype
 from engram.kernels.gate import plan, reference
 from engram.kernels.gate.blocks import default_workers
-from engram.kernels.gate.plan import Inputs, Options
+from engram.kernels.gate.plan import Inputs, Options, Result
 from engram.kernels.plan import Plan
 
 KeysAndValue = Tensor | tuple[Tensor, Tensor]
@@ -56,10 +56,8 @@ def engram_gate(
     validation.check_fit_fp32(eps=eps, clamp_value=clamp_value)
     validation.check_flags(residual=residual, zero_centered=zero_centered, return_gate=return_gate, inplace=inplace)
     options = eps, clamp_value, residual, zero_centered
-    out, _, gate, _, _ = apply_gate(
-        hidden_states, kv, weight_hidden, weight_embed, token_mask, options, return_gate, inplace
-    )
-    return (out, gate) if return_gate else out
+    result = apply_gate(hidden_states, kv, weight_hidden, weight_embed, token_mask, options, return_gate, inplace)
+    return (result.out, result.gate) if return_gate else result.out
 
 
 def engram_gate_fwd(
@@ -154,8 +152,8 @@ def apply_gate(
     options: tuple[float, float, bool, bool],
     save: bool,
     inplace: bool = False,
-) -> tuple[Any, ...]:
-    """Return the output, then `dot`, `gate`, `rstd_x` and `rstd_k`, which may be `None` unless `save`.
+) -> Result:
+    """The statistics may be `None` unless `save`.
 
     `weight` is the fused weight unless `weight_embed` is given. `options` are `eps`, `clamp_value`, `residual` and
     `zero_centered`.
@@ -167,51 +165,40 @@ def apply_gate(
         plan.check_tensors(*tensors)
     all_options = *options, count_workers(x, kv, weight)
     if inplace:
-        return x, None, _apply_in_place(route, Inputs(*tensors), Options(*all_options), save), None, None
+        return Result(x, gate=_apply_in_place(route, Inputs(*tensors), Options(*all_options), save))
     return forward(tensors, all_options, save, route=route)
 
 
-class GateFunction(torch.autograd.Function):
-    # Taking `ctx` here is three times cheaper than a separate `setup_context`.
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        """Takes each of the `Inputs`, and then the `Options`."""
-        tensors, options = arguments[:-1], arguments[-1]
-        output = forward.run(tensors, options)
-        _save(ctx, tensors, options, output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        nothing = (None,) * len(ctx.needs_input_grad)
-        if grad_out is None:
-            return nothing
-        x, kv, value, weight, embed, mask, *stats = ctx.saved_tensors
-        eps, clamp, residual, zero_centered, workers = ctx.options
-        route, real = routing.choose_backward(grad_out, x, kv, value, weight, embed, mask), stats[0].dtype
-        w = weight if embed is None else weights.fuse((weight, embed), (zero_centered, real), route=route)
-        if route is Route.REFERENCE:  # the saved statistics are detached, and a second derivative runs through them
-            streams, keys, _value = reference.as_streams(x, kv, value, w, stats[0].dim() - 1)
-            stats = list(reference.statistics(streams, keys, w.to(real), mask, eps, clamp))
-
-        tokens = stats[0].numel() // w.shape[0]
-        workers = torch.sym_max(torch.sym_min(workers, tokens), 1)  # an idle one would only write zeros
-        need_x, need_kv, need_value, need_weight, need_embed, *_others = ctx.needs_input_grad
-        options = clamp, residual, (need_x, need_kv, need_value, need_weight or need_embed), workers
-        *grads, partial = backward((grad_out, x, kv, value, w, mask, *stats), options, route=route)
-        # The reduce step: each worker has summed the fused weight's gradient over its own tokens.
-        if partial is not None and embed is None:
-            grads.append(partial.sum(0))
-        elif partial is not None:
-            grads += weights.weight_gradients(route, partial, weight, embed, zero_centered, ctx.main_grad_owners)
-        return *grads, *nothing[len(grads) :]
-
-
-def _save(ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*tensors, *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
+def _save(ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], result: Result) -> None:
+    t, stats = tuple.__new__(Inputs, tensors), (result.dot, result.gate, result.rstd_x, result.rstd_k)
+    ctx.save_for_backward(*tensors, *stats)
+    ctx.mark_non_differentiable(*stats)
     ctx.set_materialize_grads(False)
-    ctx.options, ctx.main_grad_owners = options, weights.main_grad_owners(*tensors[3:5])
+    ctx.options, ctx.main_grad_owners = options, weights.main_grad_owners(t.weight, t.weight_embed)
+
+
+def _gradients(ctx: Any, grad_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad_out is None:
+        return ()
+    x, kv, value, weight, embed, mask, dot, *stats = ctx.saved_tensors
+    eps, clamp, residual, zero_centered, workers = ctx.options
+    route, real = routing.choose_backward(grad_out, x, kv, value, weight, embed, mask), dot.dtype
+    w = weight if embed is None else weights.fuse((weight, embed), (zero_centered, real), route=route)
+    if route is Route.REFERENCE:  # the saved statistics are detached, and a second derivative runs through them
+        streams, keys, _value = reference.as_streams(x, kv, value, w, dot.dim() - 1)
+        dot, *stats = reference.statistics(streams, keys, w.to(real), mask, eps, clamp)
+
+    tokens = dot.numel() // w.shape[0]
+    workers = torch.sym_max(torch.sym_min(workers, tokens), 1)  # an idle one would only write zeros
+    need_x, need_kv, need_value, need_weight, need_embed, *_others = ctx.needs_input_grad
+    options = clamp, residual, (need_x, need_kv, need_value, need_weight or need_embed), workers
+    *grads, partial = backward((grad_out, x, kv, value, w, mask, dot, *stats), options, route=route)
+    # The reduce step: each worker has summed the fused weight's gradient over its own tokens.
+    if partial is None:
+        return tuple(grads)
+    if embed is None:
+        return *grads, partial.sum(0)
+    return *grads, *weights.weight_gradients(route, partial, weight, embed, zero_centered, ctx.main_grad_owners)
 
 
 def _formula(t: Inputs, o: Options) -> tuple[Tensor, ...]:
@@ -232,12 +219,12 @@ def _apply_in_place(route: Route, t: Inputs, o: Options, save: bool) -> Tensor |
         return gate
     # A kernel may write a stream before it has read the keys and value of the next.
     direct = route is Route.EAGER and t.x.stride()[-1:] == (1,) and not _overlaps(t.x, t.kv, t.value)
-    out, _, gate, _, _ = forward(t, o, save, direct, route=route)
+    result = forward(t, o, save, direct, route=route)
     if direct:
-        torch.autograd.graph.increment_version(out)
+        torch.autograd.graph.increment_version(result.out)
     else:
-        t.x.copy_(out)
-    return gate
+        t.x.copy_(result.out)
+    return result.gate
 
 
 def _overlaps(x: Tensor, *others: Tensor | None) -> bool:
@@ -274,10 +261,7 @@ forward = Op(
     plan.check_forward,
     _formula,
 )
-forward.function = GateFunction
-forward.custom.register_autograd(
-    GateFunction.backward, setup_context=lambda ctx, inputs, output: _save(ctx, *forward.split(inputs), output)
-)
+forward.differentiable(_save, _gradients)
 backward = Op(
     "gate_bwd(Tensor grad_out, Tensor hidden_states, Tensor kv, Tensor? value, Tensor weight_fused, "
     "Tensor? token_mask, Tensor dot, Tensor gate_score, Tensor rstd_x, Tensor rstd_k, float clamp_value, "
@@ -300,12 +284,15 @@ _in_place = Op(
 def _(dtensor: Any, t: Inputs, o: Options) -> Any:
     whole = dtensor.Replicate()
     for tokens in whole, *map(dtensor.Shard, range(plan.token_rank(t))):
-        yield [tokens] * 5, [tokens, tokens, tokens, whole, whole, tokens]
+        placed = Inputs(x=tokens, kv=tokens, value=tokens, weight=whole, weight_embed=whole, mask=tokens)
+        yield [tokens for _ in Result._fields], placed
 
 
 @backward.sharded
 def _(dtensor: Any, t: plan.BackwardInputs, stats: plan.Statistics, o: plan.BackwardOptions) -> Any:
-    whole, present = dtensor.Replicate(), [*o.wanted[:2], o.wanted[2] and t.value is not None, o.wanted[3]]
+    whole, (want_x, want_kv, want_value, want_weight) = dtensor.Replicate(), o.wanted
+    present = want_x, want_kv, want_value and t.value is not None, want_weight
     for tokens in whole, *map(dtensor.Shard, range(stats.dot.ndim - 1)):
         outputs = zip((tokens, tokens, tokens, dtensor.Partial() if tokens.is_shard() else whole), present, strict=True)
-        yield [placement if there else whole for placement, there in outputs], [*[tokens] * 4, whole, *[tokens] * 5]
+        placed = plan.BackwardInputs._make(tokens for _ in t)._replace(weight=whole)
+        yield [placement if there else whole for placement, there in outputs], [*placed, *(tokens for _ in stats)]

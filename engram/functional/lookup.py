@@ -18,15 +18,19 @@ from engram.kernels.lookup.formats import Encoded, format_of
 from engram.kernels.lookup.plan import Found, Inputs, Options
 from engram.kernels.plan import Plan
 
-_MASK, _TABLE = Inputs._fields.index("mask"), Inputs._fields.index("table")
+_NO_GRADIENTS = Inputs._make(None for _ in Inputs._fields)
 
 
-def look_up(route: Route, inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Any, ...]:
-    """From `Inputs` and `Options` to `Found`, as plain tuples. On the routes `EAGER` and `OP`."""
-    rows, values, joined, segment = op(inputs, options, route=route)
-    if route is Route.EAGER and routing.needs_grad(inputs[_TABLE]):
-        values = torch_private.apply_function(ReadFrom, inputs[_TABLE], (rows, values, inputs[_MASK]), options[-1])
-    return rows, values, joined, segment
+def look_up(route: Route, inputs: tuple[Any, ...], options: tuple[Any, ...]) -> Found:
+    """From `Inputs` and `Options`, as plain tuples. On the routes `EAGER` and `OP`."""
+    if route is not Route.EAGER:
+        return op(inputs, options, route=route)
+    found, t = op.run(inputs, options), tuple.__new__(Inputs, inputs)
+    if not routing.needs_grad(t.table):
+        return found
+    # Cheaper than the op's own `autograd.Function`, which would be given all the tensors.
+    read, sparse = (found.rows, found.values, t.mask), tuple.__new__(Options, options).sparse
+    return Found(found.rows, torch_private.apply_function(ReadFrom, t.table, read, sparse), found.joined, found.segment)
 
 
 def decode_rows(stored: Encoded, dtype: torch.dtype) -> Tensor:
@@ -61,12 +65,13 @@ def _check_sound(sound: Tensor, *causes: Any) -> None:
     )
 
 
-def _set_up_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    save_rows(ctx, inputs[_TABLE], output[0], inputs[_MASK], inputs[-1])
+def _save(ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], found: Found) -> None:
+    t: Any = Inputs(*tensors)
+    save_rows(ctx, t.table, found.rows, t.mask, Options(*options).sparse)
 
 
-def _backward(ctx: Any, _: None, grad: Tensor, *others: None) -> tuple[Tensor | None, ...]:
-    return *[None] * _TABLE, gradient_of_saved_rows(ctx, grad), *[None] * (len(ctx.needs_input_grad) - _TABLE - 1)
+def _gradients(ctx: Any, grad_rows: None, grad_values: Tensor, *_: None) -> Inputs:
+    return _NO_GRADIENTS._replace(table=gradient_of_saved_rows(ctx, grad_values))
 
 
 op = Op(
@@ -78,4 +83,4 @@ op = Op(
     plan.check,
     optional=True,
 )
-op.custom.register_autograd(_backward, setup_context=_set_up_op)
+op.differentiable(_save, _gradients)

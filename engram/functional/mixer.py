@@ -25,42 +25,30 @@ def mixer(inputs: tuple[Any, ...], options: tuple[Any, ...]) -> tuple[Tensor, Te
         The output, shaped and typed like `x`. The gate, `[B, S, H]`, detached. And the scale, `[B, S, H]`: with the
         value, it is all that a later call needs of these tokens, as its `past_scale` and `past_value`.
     """
-    return forward(inputs, options)[:3]
+    result = forward(inputs, options)
+    return result.out, result.gate, result.scale
 
 
-class MixerFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        """Takes each of the `Inputs`, and then the `Options`."""
-        tensors, options = arguments[:-1], arguments[-1]
-        output = forward.run(tensors, options)
-        _save(ctx, tensors, options, output)
-        ctx.mark_non_differentiable(output[1])
-        return output[:3]
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Any, _: None, grad_scale: Tensor | None, *others: None) -> tuple[Any, ...]:
-        saved, needed, owners = ctx.saved_tensors, ctx.needs_input_grad, ctx.main_grad_owners
-        inputs = saved[len(plan.Saved._fields) :]
-        if grad_out is None:  # only a later call's output was used
-            grad_out = torch.zeros_like(inputs[0])
-        route = routing.choose_backward(grad_out, grad_scale, *inputs)
-        unrounded = owners is not None and route is Route.EAGER
-        grads = list(backward((grad_out, grad_scale, *saved), (needed[0], *ctx.options), unrounded, route=route))
-        if unrounded:
-            grads[3:5] = map(deliver, owners, grads[3:5])
-        return tuple([grads[i] if need and i < len(grads) else None for i, need in enumerate(needed)])
-
-
-def _save(ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output[1:], *tensors)
+def _save(ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], result: plan.Result) -> None:
+    t, (_, *saved) = tuple.__new__(Inputs, tensors), result
+    ctx.save_for_backward(*saved, *tensors)
+    ctx.mark_non_differentiable(result.gate, result.statistics, result.fused, result.taps)
     ctx.set_materialize_grads(False)
-    ctx.options, ctx.main_grad_owners = options, main_grad_owners(*tensors[3:5])
+    ctx.options, ctx.main_grad_owners = options, main_grad_owners(t.weight_hidden, t.weight_embed)
 
 
-def _set_up_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _save(ctx, *forward.split(inputs), output)
-    ctx.mark_non_differentiable(output[1], *output[3:])
+def _gradients(ctx: Any, grad_out: Any, grad_gate: None, grad_scale: Tensor | None, *_: None) -> plan.Gradients:
+    saved, (want_x, *_others), owners = ctx.saved_tensors, ctx.needs_input_grad, ctx.main_grad_owners
+    t = tuple.__new__(Inputs, saved[len(plan.Saved._fields) :])
+    if grad_out is None:  # only a later call's output was used
+        grad_out = torch.zeros_like(t.x)
+    route = routing.choose_backward(grad_out, grad_scale, *t)
+    unrounded = owners is not None and route is Route.EAGER
+    grads = backward((grad_out, grad_scale, *saved), (want_x, *ctx.options), unrounded, route=route)
+    if not unrounded:
+        return grads
+    hidden, embed = map(deliver, owners, (grads.weight_hidden, grads.weight_embed))
+    return grads._replace(weight_hidden=hidden, weight_embed=embed)
 
 
 _ARGUMENTS = (
@@ -69,16 +57,15 @@ _ARGUMENTS = (
     "float clamp_value, float conv_eps, SymInt dilation, bool residual, bool zero_centered, SymInt num_cores"
 )
 forward = Op(
-    f"mixer_fwd({_ARGUMENTS}) -> ({', '.join(['Tensor'] * 6)})",
+    f"mixer_fwd({_ARGUMENTS}) -> ({', '.join('Tensor' for _ in plan.Result._fields)})",
     plan.forward,
     plan.check_forward,
     lambda t, o: Formula(t, o).forward(),
 )
-forward.function = MixerFunction
-forward.custom.register_autograd(MixerFunction.backward, setup_context=_set_up_op)
+forward.differentiable(_save, _gradients)
 backward = Op(
     f"mixer_bwd(Tensor grad_out, Tensor? grad_scale, Tensor[] saved, bool want_x, {_ARGUMENTS}) -> "
-    f"({', '.join(['Tensor'] * 9)})",
+    f"({', '.join('Tensor' for _ in plan.Gradients._fields)})",
     plan.backward,
     plan.check_backward,
     lambda grad_out, grad_scale, saved, t, want_x, o: Formula(t, o).backward(grad_out, grad_scale),

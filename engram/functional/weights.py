@@ -79,24 +79,15 @@ def deliver(weight: Any, grad: Tensor) -> Tensor:
     return torch.zeros_like(weight)  # Megatron's hook insists on a `.grad`
 
 
-class FusedWeightFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, embed: Tensor, options: tuple[bool, torch.dtype]) -> Tensor:
-        _save(ctx, (hidden, embed, *options), None)
-        return fuse.run((hidden, embed), options)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, embed = ctx.saved_tensors
-        route = routing.choose_backward(grad, hidden, embed)
-        grads = weight_gradients(route, grad.unsqueeze(0), hidden, embed, ctx.zero_centered, ctx.main_grad_owners)
-        return *grads, None, None
+def _save(ctx: Any, tensors: tuple[Any, ...], options: tuple[Any, ...], fused: Tensor) -> None:
+    ctx.save_for_backward(*tensors)
+    (ctx.zero_centered, _), ctx.main_grad_owners = options, main_grad_owners(*tensors)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    hidden, embed, ctx.zero_centered, _ = inputs
-    ctx.save_for_backward(hidden, embed)
-    ctx.main_grad_owners = main_grad_owners(hidden, embed)
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    hidden, embed = ctx.saved_tensors
+    route = routing.choose_backward(grad, hidden, embed)
+    return weight_gradients(route, grad.unsqueeze(0), hidden, embed, ctx.zero_centered, ctx.main_grad_owners)
 
 
 fuse = Op(
@@ -105,8 +96,7 @@ fuse = Op(
     plan.check_fuse,
     fused_weight,
 )
-fuse.function = FusedWeightFunction
-fuse.custom.register_autograd(FusedWeightFunction.backward, setup_context=_save)
+fuse.differentiable(_save, _gradients)
 reduce = Op(
     "grad_w(Tensor partial, Tensor weight_hidden, Tensor weight_embed, bool zero_centered) -> (Tensor, Tensor)",
     plan.reduce,

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from engram import validation
 from engram.checkpoint.saved_memory import DTYPES
 from engram.config import EngramConfig
-from engram.hf import hooks, model_class, peft_config, weights
+from engram.hf import hooks, layout, model_class, peft_config, weights
 from engram.hf.decoder import Decoder, check_fit, find_decoder, find_model, placement
 from engram.hf.model_config import states_memory
 from engram.modules.layer import Engram
@@ -57,8 +57,7 @@ def add_engram(
     config, layers = dataclasses.replace(config, zero_init=True), []
     for layer_id in config.layer_ids:
         device, block_dtype = placement(decoder.blocks[layer_id])
-        # In fp16 Adam's moments underflow, and in bf16 a small update rounds away.
-        chosen = dtype or torch.promote_types(block_dtype, torch.float32)
+        chosen = dtype or layout.new_dtype(block_dtype)
         layers.append(Engram(config, layer_id, token_map=token_map, device=device, dtype=chosen))
     for layer in layers if table_only else ():
         _start_from_empty_table(layer)

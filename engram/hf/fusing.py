@@ -95,7 +95,7 @@ def _forward(
     seq_idx = kwargs.get("seq_idx")
     segment = None if seq_idx is None else number_segments(seq_idx, None)
     inputs = Inputs(
-        hidden_states, *split_kv((keys, value)), query, key, norm, self.conv1d.weight, None, None, mask, segment
+        hidden_states, *split_kv((keys, value)), query, key, norm, self.conv1d.weight, mask=mask, segment=segment
     )
     workers = count_workers(hidden_states, keys, query)
     out, _, scale = mixer(

@@ -30,10 +30,19 @@ def follow(layers: list[Engram], layout: dict[str, Any]) -> None:
         layer.stated = layout[str(layer.layer_id)]
 
 
-def build(config: EngramConfig, layer_id: int, stated: dict[str, Any], device: Any, holds: Any = None) -> Engram:
-    """A new layer, whose weights also hold any value of the dtype `holds`. A load replaces its vocabulary map."""
-    dtypes = {name: getattr(torch, each) for name, each in stated["dtypes"].items()}
-    dtypes = {name: torch.promote_types(each, holds or each) for name, each in dtypes.items()}
+def new_dtype(base: torch.dtype) -> torch.dtype:
+    """In fp16 Adam's moments underflow, and in bf16 a small update rounds away."""
+    return torch.promote_types(base, torch.float32)
+
+
+def loaded_dtype(saved: torch.dtype, saved_on: str, base: torch.dtype) -> torch.dtype:
+    """A weight keeps its dtype, unless the base's has changed from `saved_on` to one that it can't hold."""
+    return saved if saved_on == str(base) else torch.promote_types(saved, base)
+
+
+def build(config: EngramConfig, layer_id: int, stated: Any, device: Any, saved_on: str, base: torch.dtype) -> Engram:
+    """A new layer, in the `loaded_dtype`s. A load replaces its vocabulary map."""
+    dtypes = {name: loaded_dtype(getattr(torch, each), saved_on, base) for name, each in stated["dtypes"].items()}
     token_map = range(config.vocab_size) if stated["has_token_map"] else None
     layer = Engram(config, layer_id, token_map=token_map, device=device, dtype=dtypes["projection.weight"])
     for name, weight in layer.named_parameters():

@@ -1,6 +1,5 @@
 """`from_pretrained` and `load_engram`."""
 
-import functools
 import os
 import warnings
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ import transformers
 from engram.checkpoint import saved_memory
 from engram.checkpoint.files import Locate, SavedTensors, read_json
 from engram.checkpoint.saved_memory import ADAPTER_CONFIG, INDEX, RECORD, Record, Saved, find, holds_model, read_memory
-from engram.hf import auto, base_model, hooks, old_adapters, peft_config, tables, weights
+from engram.hf import auto, base_model, hooks, layout, old_adapters, peft_config, tables, weights
 from engram.hf.adding import Model, give, vacant_decoder
 from engram.hf.decoder import check_fit, embedding_weight, find_model, placement
 from engram.hf.model_config import LOADERS
@@ -163,15 +162,13 @@ def _add_saved(model: Model, saved: Saved, folder: Any, options: Mapping[str, An
             f"{folder} was saved from another base: {record.model_type!r} with {record.blocks} blocks, "
             f"but got {model_type!r} with {blocks}"
         )
-    layers, same_dtype = [], record.base_dtype == str(embedding_weight(decoder.model).dtype)
-    for layer_id in saved.config.layer_ids:
-        device, dtype = placement(decoder.blocks[layer_id])
-        holds_both = functools.partial(_holding, None if same_dtype else dtype)
-        layers.append(saved_memory.build_layer(saved, layer_id, device, holds_both))
+    base = embedding_weight(decoder.model).dtype
+
+    def dtype_for(name: str, own: torch.dtype) -> torch.dtype:
+        return layout.loaded_dtype(own, record.base_dtype, base)
+
+    devices = {each: placement(decoder.blocks[each])[0] for each in saved.config.layer_ids}
+    layers = [saved_memory.build_layer(saved, each, device, dtype_for) for each, device in devices.items()]
     tokenizer = base_model.tokenizer_in(folder, find_model(model).config, options) if record.has_tokenizer else None
     give(model, decoder, layers, tokenizer)
     return model
-
-
-def _holding(other: torch.dtype | None, name: str, own: torch.dtype) -> torch.dtype:
-    return torch.promote_types(own, other or own)

@@ -147,9 +147,8 @@ def _build_layers(model: Any) -> None:
             f"the config doesn't state how to build the Engram layers {missing}. If an earlier release saved it, "
             "load the model with from_pretrained, and take its config."
         )
-    dtype = embedding_weight(model).dtype
-    holds = None if record["base_dtype"] == str(dtype) else dtype
-    layers = [layout.build(config, each, record["layout"][str(each)], None, holds) for each in config.layer_ids]
+    dtypes = record["base_dtype"], embedding_weight(model).dtype
+    layers = [layout.build(config, each, record["layout"][str(each)], None, *dtypes) for each in config.layer_ids]
     hooks.attach(decoder, layers)
     layout.follow(layers, record["layout"])
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import peft
-import torch
 from peft import LoraModel, PeftModel, PeftType
 from torch import Tensor, nn
 
@@ -168,12 +167,10 @@ def _new_layers(model: Any, config: Any, is_first: bool) -> tuple[Any, list[Engr
     for layer_id in config.memory.layer_ids:
         device, dtype = placement(decoder.blocks[layer_id], off_meta="cpu")
         if "layout" in record:
-            holds = None if record.get("base", {}).get("base_dtype", str(dtype)) == str(dtype) else dtype
-            layers.append(layout.build(config.memory, layer_id, record["layout"][str(layer_id)], device, holds))
+            stated, saved_on = record["layout"][str(layer_id)], record.get("base", {}).get("base_dtype", str(dtype))
+            layers.append(layout.build(config.memory, layer_id, stated, device, saved_on, dtype))
         else:
-            layers.append(
-                Engram(config.memory, layer_id, device=device, dtype=torch.promote_types(dtype, torch.float32))
-            )
+            layers.append(Engram(config.memory, layer_id, device=device, dtype=layout.new_dtype(dtype)))
     return decoder, layers
 
 

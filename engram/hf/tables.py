@@ -106,8 +106,8 @@ def _take_out_ours(blocks: Any, tensors: SavedTensors) -> list[_Site]:
 
 
 def _other_weights(files: list[str], table_keys: list[str], opened: contextlib.ExitStack) -> dict[str, Any]:
-    """Not yet read. transformers would map a table's file copy-on-write, which Linux refuses beyond the memory's size."""
-    found = {}
+    """Not yet read. transformers would map a table's file copy-on-write, which Linux counts against memory."""
+    found: dict[str, Any] = {}
     for path in files:
         with safe_open(path, "numpy") as file:
             keys = file.keys()

@@ -53,7 +53,7 @@ def path_of(part: nn.Module, model: nn.Module) -> str:
 def state_of(part: nn.Module, model: nn.Module, gathered: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
     """`part`'s `state_dict`. It is taken from `model`'s if that is given whole: `Trainer` has only one rank save."""
     path, own = path_of(part, model), part.state_dict(keep_vars=True)
-    given = {_TORCH_WRAPPERS.sub("", key): tensor for key, tensor in (gathered or {}).items()}
+    given = {_TORCH_WRAPPERS.sub("", key): tensor for key, tensor in (gathered or {}).items() if "engram" in key}
     return own | {key.removeprefix(path): each for key, each in given.items() if key.startswith(path)}
 
 

@@ -22,6 +22,10 @@ class Sizes(NamedTuple):
     kernel_size: int  # 0: no convolution
     dilation: int
 
+    def streams(self) -> tuple[int, int, torch.dtype, torch.dtype]:
+        """The fields of a `StreamsSpec`."""
+        return self.hidden_size, self.hc_mult, self.dtype, self.kv_dtype
+
     def weight_dtypes(self) -> list[torch.dtype]:
         """Weights are kept in fp32, or in either activation's dtype."""
         real = compute_dtype(self.dtype, self.kv_dtype)

@@ -108,13 +108,14 @@ class EngramGate(SelfInitializing, Switchable):
             validation.check_flags(return_gate=return_gate, inplace=inplace)
         options, save = (self.eps, self.clamp_value, self.residual, self.zero_centered), return_gate or self.track_gate
         # Never `weight_fused`: a write through `.data`, or beside a compiled graph, would leave it stale unnoticed.
-        weights = torch_private.attributes(self, EngramGate, "weight_hidden", "weight_embed")
+        hidden, embed = torch_private.attributes(self, EngramGate, "weight_hidden", "weight_embed")
         if self.is_disabled:
-            gate = apply_gate(hidden_states, kv, weights[0], weights[1], token_mask, options, True, False)[2]
+            gate = apply_gate(hidden_states, kv, hidden, embed, token_mask, options, True, False).gate
             out, gate = self.in_place_of((None, gate), hidden_states)
             out = hidden_states.copy_(out) if inplace else out
             return (out, gate) if return_gate else out
-        out, _, gate, _, _ = apply_gate(hidden_states, kv, weights[0], weights[1], token_mask, options, save, inplace)
+        result = apply_gate(hidden_states, kv, hidden, embed, token_mask, options, save, inplace)
+        out, gate = result.out, result.gate
         if self.track_gate and not gate.is_meta:
             if self.gate_mean.is_meta:  # a loader has replaced the weights alone
                 self.gate_mean = torch.zeros_like(self.gate_mean, device=gate.device)
@@ -124,7 +125,7 @@ class EngramGate(SelfInitializing, Switchable):
         return (out, gate) if return_gate else out
 
     def freeze(self) -> "EngramGate":
-        """Prepare for serving: stop the weights' gradients, and put their product in `weight_fused`."""
+        """Stop the weights' gradients, and put their product in `weight_fused`, for `engram_gate_fwd`."""
         weights = self.weight_hidden, self.weight_embed
         if any(map(routing.is_dtensor, weights)):
             raise TypeError("freeze() needs whole weights, but got DTensors. Load the full state_dict into a new gate.")

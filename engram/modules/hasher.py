@@ -14,6 +14,7 @@ from engram.functional.checked_tokens import check_multipliers, checked_tokens
 from engram.functional.lookup import look_up
 from engram.kernels.lookup import reference
 from engram.kernels.lookup.arithmetic import check_hash_arithmetic
+from engram.kernels.lookup.plan import Found
 from engram.modules import saved_hash
 from engram.modules.hash_constants import numpy_multipliers, primes_from, splitmix_multipliers
 from engram.modules.initialization import SelfInitializing
@@ -53,16 +54,14 @@ class NgramHasher(SelfInitializing):
             self._constants = {name: values.clone() for name, values in self._intact_constants().items()}
 
     def arguments(self, stored: Stored) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """The lookup's last seven `Inputs`, and its `Options`."""
+        """The lookup's `Inputs` from `multipliers` on, and its `Options`."""
         constants = torch_private.attributes(self, NgramHasher, "multipliers", "primes", "offsets", "token_map")
         config, (values, scales, sparse, factor, dtype) = self.config, stored
         options = config.vocab_size, config.pad_token_id, config.cut_at_pad, dtype, sparse
         return (*constants, values, scales, factor), options
 
-    def look_up(
-        self, ids: Tensor, mask: Any, seq_idx: Any, history: Any, previous: Any, stored: Stored
-    ) -> tuple[Any, ...]:
-        """The lookup's `Found`. It has the rows' values if `stored` has a table, unless the kernel can't run."""
+    def look_up(self, ids: Tensor, mask: Any, seq_idx: Any, history: Any, previous: Any, stored: Stored) -> Found:
+        """It has the rows' values if `stored` has a table, unless the kernel can't run."""
         others, options = self.arguments(stored)
         inputs = ids, mask, seq_idx, history, previous, *others
         route = routing.choose(*inputs)
@@ -129,12 +128,12 @@ class NgramHasher(SelfInitializing):
         return f"max_ngram={self.config.max_ngram}, heads={self.config.heads}, mapped={self.token_map is not None}"
 
 
-def look_up_by_call(hasher: Any, ids: Tensor, mask: Any, seq_idx: Any, history: Any, previous: Any) -> tuple[Any, ...]:
-    """The lookup's `Found`, from a hasher's `forward`. It has no values."""
+def look_up_by_call(hasher: Any, ids: Tensor, mask: Any, seq_idx: Any, history: Any, previous: Any) -> Found:
+    """By a hasher's `forward`, so with no values."""
     config = hasher.config
     tokens = reference.after_history(checked_tokens(ids, mask, config.vocab_size), history, config.max_ngram)
     segment = None if seq_idx is None else reference.number_segments(seq_idx.long(), previous)
-    return hasher(tokens, segment), None, tokens, segment
+    return Found(rows=hasher(tokens, segment), values=None, joined=tokens, segment=segment)
 
 
 def _has_values(tensor: Any) -> bool:

@@ -144,7 +144,7 @@ class Engram(SelfInitializing, Switchable):
         except (TypeError, ValueError):
             pipeline.abandon_lookup(table)
             raise
-        kv, (_, _, tokens, segment) = pipeline.project(table, projection, found, token_mask), found
+        kv, tokens, segment = pipeline.project(table, projection, found, token_mask), found.joined, found.segment
         history = None if state is None else state.gated
         mixed = pipeline.mix(self, gate, conv, hidden_states, kv, token_mask, segment, return_gate, history)
         out, g, gated, following = mixed
@@ -167,7 +167,7 @@ class Engram(SelfInitializing, Switchable):
         self._check_tokens(input_ids, token_mask, seq_idx, state)
         if state is not None:
             refuse_capture(state.tokens)
-        return pipeline.look_up(self.hasher, NOT_STORED, input_ids, token_mask, seq_idx, state)[0]
+        return pipeline.look_up(self.hasher, NOT_STORED, input_ids, token_mask, seq_idx, state).rows
 
     def prefetch(
         self,

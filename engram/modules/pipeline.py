@@ -11,9 +11,11 @@ from engram.dispatch import routing
 from engram.functional import pool
 from engram.functional.gate import count_workers
 from engram.functional.gate_mean import record_gate_mean
-from engram.functional.mixer import mixer
+from engram.functional.mixer import Inputs, mixer
 from engram.kernels.backends import devices
 from engram.kernels.contract import compute_dtype
+from engram.kernels.lookup.plan import Found
+from engram.kernels.pool.plan import Step
 from engram.modules.conv import Gated, ShortConv
 from engram.modules.gate import EngramGate
 from engram.modules.outputs import reshaped, unviewed
@@ -24,6 +26,8 @@ from engram.torch_private import attributes, is_plain
 
 # Tokens for each sequence. With more, the mixer's own kernel saves more than joining the history costs.
 _MOST_DECODED = 16
+
+Weights = tuple[Any, Any, Any, Any]  # the mixer's
 
 
 def let_differences_vary(layer: Any) -> None:
@@ -51,17 +55,16 @@ def abandon_lookup(table: nn.Module) -> None:
         inner.abandon_lookup()
 
 
-def look_up(hasher: Any, stored: Stored, ids: Tensor, mask: Any, seq_idx: Any, state: EngramState | None) -> Any:
-    """The lookup's `Found`."""
+def look_up(hasher: Any, stored: Stored, ids: Tensor, mask: Any, seq_idx: Any, state: EngramState | None) -> Found:
     history, previous = (None, None) if state is None else (state.tokens, state.seq_idx)
     return hasher.look_up(ids, mask, seq_idx, history, previous, stored)
 
 
-def project(table: nn.Module, projection: nn.Module, found: tuple[Any, ...], mask: Tensor | None) -> Tensor:
+def project(table: nn.Module, projection: nn.Module, found: Found, mask: Tensor | None) -> Tensor:
     """The keys and the value, `[B, S, (H+1)·D]`."""
-    memory = call_table(table, found[0], mask) if found[1] is None else found[1]
-    dtype = attributes(projection, KeyValueProjection, "weight")[0].dtype
-    return projection(memory if memory.dtype is dtype else memory.to(dtype))
+    memory = call_table(table, found.rows, mask) if found.values is None else found.values
+    (weight,) = attributes(projection, KeyValueProjection, "weight")
+    return projection(memory if memory.dtype is weight.dtype else memory.to(weight.dtype))
 
 
 def can_fuse(gate: EngramGate, conv: ShortConv, history: Gated | None) -> bool:
@@ -71,12 +74,13 @@ def can_fuse(gate: EngramGate, conv: ShortConv, history: Gated | None) -> bool:
     return history is None or history.value.shape[2] == gate.hidden_size
 
 
-def mixer_arguments(gate: EngramGate, conv: ShortConv, x: Tensor, kv: Tensor, residual: bool) -> tuple[Any, Any]:
+def mixer_arguments(gate: EngramGate, conv: ShortConv, x: Tensor, kv: Tensor, residual: bool) -> tuple[Weights, Any]:
     """The mixer's four weights, and its `Options`."""
-    weights = attributes(gate, EngramGate, "weight_hidden", "weight_embed")
-    weights += attributes(conv, ShortConv, "norm_weight", "weight")
-    workers = count_workers(x, kv, weights[0])
-    return weights, (gate.eps, gate.clamp_value, conv.eps, conv.dilation, residual, gate.zero_centered, workers)
+    hidden, embed = attributes(gate, EngramGate, "weight_hidden", "weight_embed")
+    norm, taps = attributes(conv, ShortConv, "norm_weight", "weight")
+    workers = count_workers(x, kv, hidden)
+    options = gate.eps, gate.clamp_value, conv.eps, conv.dilation, residual, gate.zero_centered, workers
+    return (hidden, embed, norm, taps), options
 
 
 def mix(
@@ -116,15 +120,15 @@ def mix(
         # The ends are scored first, on their own. Otherwise each rank would wait for the one before it to finish.
         (x, x_end), (kv, kv_end) = halo.with_end(x, conv.reach), halo.with_end(kv, conv.reach)
         mask_end = None if mask is None else mask[:, -conv.reach :].contiguous()
-        _, _, scale = mixer((x_end, kv_end, None, *weights, None, None, mask_end, None), options)
+        _, _, scale = mixer(Inputs(x_end, kv_end, None, *weights, mask=mask_end), options)
         history = halo.history(Gated(kv_end[..., -config.hidden_size :], scale))
-    past: tuple[Any, ...] = None, None
+    past: tuple[Any, Any] = None, None
     if history is not None:
         past = as_dtype(history.value, kv.dtype), as_dtype(history.scale, compute_dtype(x.dtype, kv.dtype))
     following = None
     if history is not None and segment is None and _is_decoding(x, kv, *weights, mask, *past):
-        out, g, scale, *after = pool.mix_batch.run((x, kv, *weights, mask, *past, *[None] * 6), (*options, True))
-        following = Gated(*after)
+        out, g, scale, values, scales = pool.mix_batch.run(Step(x, kv, *weights, mask, *past), (*options, True))
+        following = Gated(values, scales)
     else:
         segment = segment if history is None else _with_history(segment, history)
         out, g, scale = mixer((x, kv, None, *weights, *past, mask, segment), options)

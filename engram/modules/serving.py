@@ -21,10 +21,9 @@ from engram.functional.gate_mean import record_gate_mean
 from engram.functional.projection import FEWEST_TOKENS, project
 from engram.kernels.contract import compute_dtype
 from engram.kernels.lookup.contract import NO_TOKEN
-from engram.kernels.lookup.plan import Options as LookupOptions
 from engram.kernels.plan import Plan
 from engram.kernels.pool import checks
-from engram.kernels.pool.plan import Limits, Requests
+from engram.kernels.pool.plan import Appended, Limits, Located, Requests, Step
 from engram.modules import pipeline
 from engram.modules.hasher import NgramHasher
 from engram.modules.pool import EngramPool
@@ -34,19 +33,24 @@ from engram.torch_private import attributes, is_plain
 
 
 class _Tensors(NamedTuple):
-    """Beside its `Requests` and the `_Projected`. Without a convolution, the last four are `None`."""
+    """Beside its `Requests`."""
 
     hidden: Tensor
     drafted: Tensor
     values: Tensor
-    weight_hidden: Any
-    weight_embed: Any
-    norm_weight: Any
-    conv_weight: Any
 
 
-class _Projected(NamedTuple):
-    """The lookup's last seven `Inputs`, and the projection's parameters."""
+class _Weights(NamedTuple):
+    """The mixer's. Without a convolution there are none."""
+
+    weight_hidden: Any = None
+    weight_embed: Any = None
+    norm_weight: Any = None
+    conv_weight: Any = None
+
+
+class _Read(NamedTuple):
+    """Those of the lookup's `Inputs` that the hasher gives."""
 
     multipliers: Tensor
     primes: Tensor
@@ -55,6 +59,9 @@ class _Projected(NamedTuple):
     table: Tensor
     scales: Tensor | None
     factor: Tensor | None
+
+
+class _Projection(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
@@ -65,11 +72,14 @@ class _Options(NamedTuple):
     track_gate: bool
 
 
+_NO_WEIGHTS: pipeline.Weights = _Weights()
+
+
 def new_pool(layer: Any, slots: int, max_draft: int) -> EngramPool:
     validation.check_count("slots", slots, sys.maxsize)
     validation.check_count("max_draft", max_draft, sys.maxsize, least=0)
     config, device, dtype = layer.config, layer.hasher.multipliers.device, layer.projection.weight.dtype
-    context, reach, _ = _limits(config, True)
+    context, reach, _ = _limits(config, commit=True)
     rows = reach + max_draft if reach else 0
     with torch.inference_mode(False):  # so that it can be written in any mode
         tensors = (
@@ -102,19 +112,19 @@ def step(
         requests, limits = _requests(layer, ids, pool, slots, bounds, mask, commit)
         stored, is_empty = pipeline.stored_in(table, ids.device), not (ids.numel() and slots.numel())
         (weight,) = attributes(projection, KeyValueProjection, "weight")
-        weights, mixing = [None] * 4, None
+        weights, mixing = _NO_WEIGHTS, None
         if conv is not None:
             weights, mixing = pipeline.mixer_arguments(gate, conv, hidden, weight, layer.residual)
-        tensors = hidden, pool.drafted, pool.values, *weights
-        options = (config.hc_mult, config.hidden_size), mixing, conv is not None and gate.track_gate
+        tensors, streams = (hidden, pool.drafted, pool.values), (config.hc_mult, config.hidden_size)
+        options = streams, mixing, conv is not None and gate.track_gate
         is_whole = stored.values is not None and not is_empty and not torch_private.has_global_hooks()
         if is_whole and is_plain(hasher, NgramHasher) and is_plain(projection, KeyValueProjection):
             hashed, hashing = hasher.arguments(stored)
-            row = *requests, *tensors, *hashed, *attributes(projection, KeyValueProjection, "weight", "bias")
+            row = *requests, *tensors, *weights, *hashed, *attributes(projection, KeyValueProjection, "weight", "bias")
             if routing.choose(*row) is Route.EAGER:
                 return _whole_step.run(row, (*limits, *hashing, *options), gate)
-        _check_hidden(hidden, Requests(*requests), Limits(*limits), options[0])
-        located, found = (None, None) if is_empty else _look_up(hasher, stored, requests, limits)
+        _check_hidden(hidden, Requests(*requests), Limits(*limits), streams)
+        located, found = (None, None) if is_empty else _look_up(hasher, stored, Requests(*requests), limits)
         if is_empty and slots.is_cpu and routing.choose(*requests) is Route.EAGER:
             checks.check_request_values(slots, bounds, 0, len(pool.tokens), 0)
     except (TypeError, ValueError):
@@ -125,49 +135,73 @@ def step(
             table(torch.empty(0, 1, config.heads, dtype=torch.int64, device=ids.device))
         return hidden.clone() if layer.residual else torch.zeros_like(hidden)
     kv = pipeline.as_dtype(pipeline.project(table, projection, found, None), weight.dtype)
-    ending = _Tensors._make(tensors), Requests(*requests), _Options(*options)
-    return _finish(ROUTED, gate, kv, located, found[2], commit, *ending)
+    ending = _Tensors(*tensors), _Weights(*weights), Requests(*requests), _Options(*options)
+    return _finish(ROUTED, gate, kv, located, found.joined, commit, *ending)
 
 
 def rows_of_step(layer: Any, ids: Tensor, pool: Any, slots: Any, bounds: Tensor | None, mask: Tensor | None) -> Tensor:
     """The table rows that a step with these arguments reads."""
     requests, limits = _requests(layer, ids, pool, slots, bounds, mask, True)
     if ids.numel() and slots.numel():
-        return _look_up(layer.hasher, NOT_STORED, requests, limits)[1][0]
+        _, found = _look_up(layer.hasher, NOT_STORED, Requests(*requests), limits)
+        return found.rows
     checks.check_requests(Requests(*requests), Limits(*limits))
     return torch.empty(0, 1, layer.config.heads, dtype=torch.int64, device=ids.device)  # other ranks may wait for it
 
 
-def _look_up(hasher: Any, stored: Stored, requests: tuple[Any, ...], limits: tuple[Any, ...]) -> tuple[Any, Any]:
-    """The `Located` and the `Found`. Each token is a sequence of its own, with its own history."""
-    history, live, *_ = located = ops.locate(requests, limits)
-    return located, hasher.look_up(requests[0].unsqueeze(1), live, None, history, None, stored)
+def _look_up(hasher: Any, stored: Stored, r: Requests, limits: tuple[Any, ...]) -> tuple[Located, Any]:
+    """And the `Found`. Each token is a sequence of its own, with its own history."""
+    located = ops.locate(tuple(r), limits)
+    return located, hasher.look_up(r.ids.unsqueeze(1), located.live, None, located.history, None, stored)
 
 
 def _plan_whole_step(
-    p: Plan, r: Requests, t: _Tensors, read: _Projected, limits: Limits, hashing: LookupOptions, o: _Options
+    p: Plan,
+    r: Requests,
+    t: _Tensors,
+    weights: _Weights,
+    read: _Read,
+    projection: _Projection,
+    limits: Limits,
+    hashing: lookup.Options,
+    o: _Options,
 ) -> Tensor:
     _check_hidden(t.hidden, r, limits, o.streams)
-    history, live, *_ = located = ops.locate.plan(p, r, limits)
-    ids = p.convert(Tensor.unsqueeze, r.ids, 1)
-    _, memory, joined, _ = lookup.op.apply(p, (ids, live, None, history, None, *read[:-2]), hashing)
-    product = (*memory.shape[:2], read.weight.shape[0]), read.weight.dtype
-    linear = project if len(memory) >= FEWEST_TOKENS and memory.is_cpu else F.linear
-    kv = p.call(_project_in_own_dtype, linear, memory, read.weight, read.bias, gives=[product])
-    return _finish(p, p.owner, kv, located, joined, limits.commit, t, r, o)
+    located, ids = ops.locate.plan(p, r, limits), p.convert(Tensor.unsqueeze, r.ids, 1)
+    inputs = lookup.Inputs(ids, located.live, seq_idx=None, history=located.history, previous=None, **read._asdict())
+    found = lookup.op.apply(p, inputs, hashing)
+    product = (*found.values.shape[:2], len(projection.weight)), projection.weight.dtype
+    linear = project if len(ids) >= FEWEST_TOKENS and ids.is_cpu else F.linear
+    kv = p.call(_project_in_own_dtype, linear, found.values, *projection, gives=[product])
+    return _finish(p, p.owner, kv, located, found.joined, limits.commit, t, weights, r, o)
 
 
 def _finish(
-    p: Plan, gate: Any, kv: Tensor, located: Any, joined: Tensor, commit: bool, t: _Tensors, r: Requests, o: _Options
+    p: Plan,
+    gate: Any,
+    kv: Tensor,
+    located: Located,
+    joined: Tensor,
+    commit: bool,
+    t: _Tensors,
+    weights: _Weights,
+    r: Requests,
+    o: _Options,
 ) -> Tensor:
     """Mix, and write the pool."""
-    _, live, positions, spans, past_scales = located
+    live, appended = located.live, {"spans": located.spans, "joined": joined, "tokens": r.tokens, "drafted": t.drafted}
     if o.mixer is None:
         out = p.call(_gate_alone, gate, t.hidden, o.streams, kv, live, gives=[(t.hidden.shape, t.hidden.dtype)])
-        ops.append.within(p, (spans, joined, r.tokens, t.drafted), (commit,))
+        ops.append.within(p, Appended(**appended), (commit,))
         return out
-    kept = t.values, past_scales, r.scales, positions, spans, joined, r.tokens, t.drafted
-    out, g = ops.mix.within(p, (t.hidden, kv, *t[3:], live, *kept), (*o.mixer, commit))
+    past = {
+        "values": t.values,
+        "past_scales": located.past_scales,
+        "scales": r.scales,
+        "positions": located.positions,
+    }
+    step = Step(x=t.hidden, kv=kv, mask=live, **dict(zip(_Weights._fields, weights, strict=True)), **past, **appended)
+    out, g = ops.mix.within(p, step, (*o.mixer, commit))
     if o.track_gate:
         p.call(_track, gate, g, live)
     return out
@@ -222,7 +256,7 @@ def _requests(layer: Any, ids: Any, pool: Any, slots: Any, bounds: Any, mask: An
     requests, limits = (ids, mask, slots, bounds, pool.tokens, pool.scales), _limits(layer.config, commit)
     if not (isinstance(ids, Tensor) and isinstance(slots, Tensor) and isinstance(pool.tokens, Tensor)):
         checks.check_requests(Requests(*requests), Limits(*limits))
-    if pool.tokens.shape[-1] != (columns := limits[0] + pool.max_draft):
+    if pool.tokens.shape[-1] != (columns := layer.config.max_ngram - 1 + pool.max_draft):
         raise ValueError(
             f"pool.tokens must have max_ngram - 1 + max_draft = {columns} columns, but got the shape "
             f"{list(pool.tokens.shape)}"

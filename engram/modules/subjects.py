@@ -12,6 +12,7 @@ from torch import Tensor
 from engram.config import LONGEST_SUBJECT, SubjectsConfig
 from engram.functional.checked_tokens import check_multipliers
 from engram.kernels.lookup.contract import NO_TOKEN
+from engram.kernels.lookup.plan import Found
 from engram.kernels.lookup.reference import ngram_windows
 from engram.modules.hasher import look_up_by_call
 from engram.modules.initialization import SelfInitializing
@@ -51,9 +52,7 @@ class SubjectMatcher(SelfInitializing):
         """After a loader has set the buffers by itself."""
         _check_exact(self.multipliers, "hasher.")
 
-    def look_up(
-        self, ids: Tensor, mask: Any, seq_idx: Any, history: Any, previous: Any, stored: Stored
-    ) -> tuple[Any, ...]:
+    def look_up(self, ids: Tensor, mask: Any, seq_idx: Any, history: Any, previous: Any, stored: Stored) -> Found:
         return look_up_by_call(self, ids, mask, seq_idx, history, previous)
 
     def forward(self, tokens: Tensor, segment: Tensor | None) -> Tensor:

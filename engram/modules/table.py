@@ -1,6 +1,6 @@
 """The n-gram table. `engram.distributed` and `engram.offload` replace it with tables that live elsewhere."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from engram import torch_private
-from engram.dispatch import routing
 from engram.functional.accumulation import accumulate_by_row
 from engram.functional.embedding import hide_masked, is_all_masked, lookup, on_huge_pages
 from engram.modules.ddp import watch_ddp
@@ -76,21 +75,6 @@ class Table(SelfInitializing, nn.Embedding):
 
     def abandon_lookup(self) -> None:
         """Called in place of a lookup whose input was refused, in case other ranks are waiting for it."""
-
-    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
-        """`fully_shard` asks this of each module that it takes, and would go on to fail without naming the table."""
-        for weight in torch_private.taken_by_fsdp(self):
-            if routing.is_dtensor(weight):
-                raise ValueError(
-                    "fully_shard can't take an Engram table that is already sharded. Give it ignored_params="
-                    "set(engram.optim.table_parameters(model)), or first call engram.distributed.ignore_tables_in_fsdp."
-                )
-            if self.sparse and weight.requires_grad:
-                raise ValueError(
-                    "FSDP2 can't reduce an Engram table's sparse gradient. Call engram.distributed.shard_table and "
-                    "ignore_tables_in_fsdp before fully_shard, or set sparse=False in the EngramConfig."
-                )
-        return super().buffers(recurse)
 
     def _watch_weight(self) -> None:
         """A compiled `forward` can't do this, so it is also done wherever the weight may be replaced."""

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import gc
 import pickle
 import weakref
@@ -17,11 +16,11 @@ from torch import nn
 from benchmarks.harness import peak_memory
 from engram import set_num_cores
 from engram.dispatch import op
-from engram.kernels.backends.cuda.backend import CudaBackend
+from engram.kernels import memory
+from engram.kernels.backends.interface import NativeKernel
 from engram.kernels.plan import Plan
 from tests import problems
 from tests.host_model import cuda
-from tests.host_model.calls import watch
 from tests.modules.small_layers import STREAMS, WIDTH, random_inputs, random_layer
 from tests.serving.server import Server
 
@@ -226,25 +225,32 @@ def test_the_reference_that_stood_in_during_a_capture_is_not_kept(spy, monkeypat
 
 
 @pytest.mark.slow
-def test_a_bound_cuda_launch_chooses_its_variant_by_each_call_s_addresses(use_backend):
-    class BindingOnce(cuda.ModelBackend):
-        def load(self, spec, device):
-            bind = functools.cache(CudaBackend.load(self, spec, device).bind)
-
-            def kernel(tensors, scalars):
-                with watch(spec, tensors):
-                    bind(scalars)([0 if each is None else each.data_ptr() for each in tensors])
-                names.append(cuda.backend.open_driver().model_last_kernel().decode())
-
-            return kernel
+def test_a_bound_cuda_launch_chooses_its_variant_by_each_call_s_addresses(use_backend, monkeypatch):
+    def run(x):
+        out = problem.gate(x, problem.kv, problem.hidden, problem.embed)
+        names.append(cuda.backend.open_driver().model_last_kernel().decode())
+        return out
 
     names, problem = [], problems.make()
-    use_backend(BindingOnce("sm_90a", str))
+    use_backend(cuda.make_backend())
+    monkeypatch.setattr(op, "CALLS_BEFORE_RECORDING", 0)
     shifted = torch.cat([problem.x.new_zeros(1), problem.x.flatten()])[1:].view(problem.x.shape)
     with torch.no_grad():
-        outs = [problem.gate(x, problem.kv, problem.hidden, problem.embed) for x in (problem.x, shifted, problem.x)]
+        outs = [run(x) for x in (problem.x, shifted, problem.x)]
+    assert len(op.bound_lists) == 1
     assert "usual" in names[0] and names[0] == names[2] and "usual" not in names[1] and "aligned" not in names[1]
     assert torch.equal(outs[0], outs[1])
+
+
+def test_the_device_fixture_launches_by_address_with_shared_scratch(device, monkeypatch):
+    calls = Calls()
+    calls.layer, calls.hidden, calls.ids = (each.to(device) for each in (calls.layer, calls.hidden, calls.ids))
+    expected, sizes, allocator = without_lists(calls.train), [], memory.allocator
+    op.bound_lists.clear()
+    monkeypatch.setattr(NativeKernel, "__call__", None)
+    monkeypatch.setattr(memory, "allocator", lambda *like: sizes.append(like[:2]) or allocator(*like))
+    assert are_equal(thrice(calls.train), expected)
+    assert any(dtype is torch.uint8 and shape[0] > 1024 for shape, dtype in sizes)
 
 
 def test_eight_threads_on_one_layer_get_their_own_results():

@@ -20,8 +20,13 @@ class NativeKernel:
 
     bind: Callable[[Any], Launch]  # decides all that follows from the scalars
 
+    def prepare(self, tensors: Any, scalars: Any) -> Launch:
+        """For any tensors that are laid out like these. Only a kernel that watches its accesses needs them."""
+        return self.bind(scalars)
+
     def __call__(self, tensors: Any, scalars: Any) -> None:
-        self.bind(scalars)([0 if each is None else each.data_ptr() or refuse_freed(each) for each in tensors])
+        addresses = [0 if each is None else each.data_ptr() or refuse_freed(each) for each in tensors]
+        self.prepare(tensors, scalars)(addresses)
 
 
 def refuse_freed(tensor: torch.Tensor) -> NoReturn:

@@ -29,12 +29,12 @@ _USUAL_BACKWARD = _usual("x", "grad_out", want_x=1, want_keys=1, want_value=1, w
 def _forward_specs(sizes: Sizes) -> Iterator[GateForwardSpec]:
     for residual in True, False:
         for weights in (*sizes.weight_dtypes(), None):
-            yield GateForwardSpec(*sizes[:4], residual, weights)
+            yield GateForwardSpec(*sizes.streams(), residual, weights)
 
 
 def _backward_specs(sizes: Sizes) -> Iterator[GateBackwardSpec]:
     for residual in True, False:
-        yield GateBackwardSpec(*sizes[:4], residual)
+        yield GateBackwardSpec(*sizes.streams(), residual)
 
 
 def _fused_weight_bytes(spec: GateForwardSpec) -> int:

@@ -46,6 +46,16 @@ class Statistics(NamedTuple):
     rstd_k: Tensor
 
 
+class Result(NamedTuple):
+    """The output, and then the `Statistics`, which are `None` in a call that saves none."""
+
+    out: Tensor
+    dot: Any = None
+    gate: Any = None
+    rstd_x: Any = None
+    rstd_k: Any = None
+
+
 class BackwardInputs(NamedTuple):
     grad_out: Tensor
     x: Tensor
@@ -125,8 +135,8 @@ def forward_spec(t: Inputs, o: Options) -> GateForwardSpec:
     return GateForwardSpec(width, hc_mult, t.x.dtype, t.kv.dtype, o.residual, weight_dtype)
 
 
-def forward(p: Plan, t: Inputs, o: Options, save: bool = True, in_place: bool = False) -> tuple[Any, ...]:
-    """The output, then the `Statistics`, or `None`s unless `save`. `in_place` needs an `x` with dense rows."""
+def forward(p: Plan, t: Inputs, o: Options, save: bool = True, in_place: bool = False) -> Result:
+    """`in_place` needs an `x` with dense rows."""
     spec, tokens = forward_spec(t, o), t.x.shape[: token_rank(t)]
     out = t.x if in_place else p.like(t.x)
     stats = {name: p.empty((*tokens, spec.hc_mult), spec.real) if save else None for name in Statistics._fields}
@@ -135,15 +145,16 @@ def forward(p: Plan, t: Inputs, o: Options, save: bool = True, in_place: bool = 
         given = {"weight": p.dense(t.weight, dtype), "weight_embed": p.dense(t.weight_embed, dtype), **stats}
         given |= {"eps": o.eps, "clamp": o.clamp, "shift": o.zero_centered, "workers": o.workers}
         _launch(p, spec, t, tokens, {"out": out}, given)
-    return out, *stats.values()
+    return Result(out, **stats)
 
 
 def backward(p: Plan, t: BackwardInputs, stats: Statistics, o: BackwardOptions) -> tuple[Any, ...]:
     """The gradients of `x`, `kv` and `value`, and the partials of the weight's; `None` where not wanted."""
     hc_mult, width = t.weight.shape
     spec = GateBackwardSpec(width, hc_mult, t.x.dtype, t.kv.dtype, o.residual)
-    grads = [p.like(each) if want else None for each, want in zip((t.x, t.kv, t.value), o.wanted, strict=False)]
-    partial = p.empty((o.workers, hc_mult, width), spec.real) if o.wanted[3] else None
+    *want_inputs, want_weight = o.wanted
+    grads = [p.like(each) if want else None for each, want in zip((t.x, t.kv, t.value), want_inputs, strict=True)]
+    partial = p.empty((o.workers, hc_mult, width), spec.real) if want_weight else None
     if p.needs(t.x, spec):
         given = dict(zip(Statistics._fields, map(p.dense, stats), strict=True)) | gradients(spec, t.value, *grads)
         given |= {"weight": p.dense(t.weight, spec.real), "partial": partial, "clamp": o.clamp, "workers": o.workers}
@@ -168,7 +179,8 @@ def _launch(p: Plan, spec: StreamsSpec, t: Any, tokens: Sequence[int], rows: dic
     first, inner_tokens, steps = _merge_token_axes(tokens, [each.stride() for each in rows.values()])
     for (name, each), step in zip(rows.items(), steps, strict=True):
         given[name] = each, *step, each.stride(-2) if each.ndim == len(tokens) + 2 else spec.hidden_size
-    given["value"] = rows["value"], spec.hc_mult * given["keys"][3] if t.value is None else 0, *steps[-1]
+    (*_, key_stream), (value, *value_steps, _) = given["keys"], given["value"]
+    given["value"] = value, spec.hc_mult * key_stream if t.value is None else 0, *value_steps
     through = functools.partial(_launch_each, tokens[:first]) if first else None
     mask = p.dense(p.flags(t.mask))
     p.launch(spec, through, tokens=math.prod(tokens[first:]), inner_tokens=inner_tokens, mask=mask, **given)

@@ -136,7 +136,8 @@ def look_up(p: Plan, t: Inputs, o: Options, asserts: bool) -> tuple[Found, Tenso
         return found, None
     sound = None if asserts else p.empty((batch * length + heads,), torch.bool)
     given = {"ids": _as_words(p, t.ids), "mask": p.flags(t.mask), "seq_idx": _as_words(p, t.seq_idx)}
-    given |= {"history": p.rows(t.history), **dict(zip(Inputs._fields[4:], map(p.dense, t[4:]), strict=True))}
+    given |= {"history": p.rows(t.history)}
+    given |= {name: p.dense(each) for name, each in t._asdict().items() if name not in given}
     given |= {"batch": batch, "length": length, "order": order, "heads_per_order": heads // (order - 1)}
     given |= {"vocab_size": o.vocab_size, "pad_id": o.pad_id, "cut_at_pad": o.cut_at_pad, **found._asdict()}
     p.launch(spec, sound=sound, table_rows=0 if t.table is None else t.table.shape[0], width=read.units, **given)

@@ -14,7 +14,7 @@ _UNPACKED, _USUAL = {"packed": 0}, {"masked": 0, "want_x": 1, "past": 0}
 
 
 def _all_specs(sizes: Sizes) -> Iterator[Spec]:
-    rows, kernel_size = sizes[:4], sizes.kernel_size
+    rows, kernel_size = sizes.streams(), sizes.kernel_size
     for dtype in sizes.weight_dtypes():
         yield contract.ScoreSpec(*rows, kernel_size, dtype)
         for grad_dtype in dict.fromkeys((dtype, compute_dtype(dtype))):

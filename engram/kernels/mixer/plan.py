@@ -15,7 +15,7 @@ from engram.kernels.plan import Like, Plan
 
 # A part of the tokens reads its neighbours' rows again, and writes a partial of K·H rows. This many make both small.
 _TOKENS_PER_PARTIAL = 64
-_WEIGHTS = "weight_hidden", "weight_embed", "norm_weight", "conv_weight"
+WEIGHTS = "weight_hidden", "weight_embed", "norm_weight", "conv_weight"
 _WEIGHT_GRADIENTS = "grad_hidden", "grad_embed", "grad_norm", "grad_conv"
 
 
@@ -27,10 +27,10 @@ class Inputs(NamedTuple):
     weight_embed: Tensor
     norm_weight: Tensor
     conv_weight: Tensor  # [H·D, 1, K], as in a depthwise `nn.Conv1d`
-    past_value: Tensor | None  # [B, past, D]
-    past_scale: Tensor | None  # [B, past, H]
-    mask: Tensor | None  # [B, S]
-    segment: Tensor | None  # [B, past + S]
+    past_value: Tensor | None = None  # [B, past, D]
+    past_scale: Tensor | None = None  # [B, past, H]
+    mask: Tensor | None = None  # [B, S]
+    segment: Tensor | None = None  # [B, past + S]
 
     # Methods, because torch 2.10 can't compile a named tuple's properties.
     def weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -58,6 +58,31 @@ class Saved(NamedTuple):
     statistics: Tensor
     fused: Tensor
     taps: Tensor
+
+
+class Result(NamedTuple):
+    """The output, and then the `Saved`. The formula leaves out those that only the backward kernels read."""
+
+    out: Tensor
+    gate: Tensor
+    scale: Tensor
+    statistics: Any = None
+    fused: Any = None
+    taps: Any = None
+
+
+class Gradients(NamedTuple):
+    """Of the `Inputs` that have one. `None` for one that is absent or not wanted."""
+
+    x: Any
+    kv: Tensor
+    value: Any
+    weight_hidden: Tensor
+    weight_embed: Tensor
+    norm_weight: Tensor
+    conv_weight: Tensor
+    past_value: Any
+    past_scale: Any
 
 
 def check_forward(t: Inputs, o: Options) -> None:
@@ -115,13 +140,13 @@ def score(p: Plan, spec: contract.ScoreSpec, t: Inputs, o: Options, rows: dict[s
 def scored_rows(p: Plan, spec: StreamsSpec, t: Inputs, x: tuple[Any, ...]) -> dict[str, Any]:
     """The arguments of `gate.contract.Scored`, but for `clamp`. `x` has its strides."""
     keys, (batch, length, _) = _streams(p, spec, t.kv), t.kv.shape
-    value = (keys[0], spec.token_size, *keys[1:3]) if t.value is None else _value(p.rows(t.value))
+    kv, batch_stride, token_stride, _ = keys
+    value = (kv, spec.token_size, batch_stride, token_stride) if t.value is None else _value(p.rows(t.value))
     mask = p.dense(p.flags(t.mask))
     return {"x": x, "keys": keys, "value": value, "mask": mask, "tokens": batch * length, "inner_tokens": length}
 
 
-def forward(p: Plan, t: Inputs, o: Options) -> tuple[Tensor, ...]:
-    """The output, and then the `Saved`."""
+def forward(p: Plan, t: Inputs, o: Options) -> Result:
     first = score_spec(t)
     second = contract.MixSpec(*sizes_of(first), first.kernel_size, o.dilation, o.residual)
     out, saved = p.like(t.x), new_saved(p, first, t)
@@ -131,7 +156,7 @@ def forward(p: Plan, t: Inputs, o: Options) -> tuple[Tensor, ...]:
         p.launch(second, x=rows["x"] if o.residual else None, out=out, **_convolved(p, t, o, rows["value"], saved))
     else:
         p.call(_zero, saved.fused, saved.taps)
-    return out, *saved
+    return Result(out, *saved)
 
 
 def backward(
@@ -143,11 +168,10 @@ def backward(
     want_x: bool,
     o: Options,
     unrounded: bool = False,
-) -> tuple[Any, ...]:
-    """The gradients of the `Inputs` that have one, in their order; `None` for one that is absent or not wanted.
+) -> Gradients:
+    """`grad_scale` comes from later calls, which took `saved.scale` as their history.
 
-    `grad_scale` comes from later calls, which took `saved.scale` as their history. With `unrounded`, the weights'
-    gradients are in the compute dtype.
+    With `unrounded`, the weights' gradients are in the compute dtype.
     """
     spec = score_spec(t)
     real, kernel_size = spec.real, spec.kernel_size
@@ -159,7 +183,7 @@ def backward(
     past_grads = [p.like(t.past_value), p.like(t.past_scale)]
     if not p.needs(t.x, first, second, third):
         p.call(_zero, *weight_grads, *past_grads)
-        return *grads, *weight_grads, *past_grads
+        return Gradients(*grads, *weight_grads, *past_grads)
 
     (batch, length, _), past, (hc_mult, width) = t.kv.shape, t.past(), t.weight_hidden.shape
     taps_partials = _count_taps_partials(first, p.device, o.workers, batch * length)
@@ -186,7 +210,7 @@ def backward(
     p.launch(third, taps_partial=taps_partial, taps_partials=taps_partials, shift=o.zero_centered, **given)
     if t.past_value is not None:
         p.call(_write_past_gradients, *past_grads, part, sums, past)
-    return *grads, *weight_grads, *past_grads
+    return Gradients(*grads, *weight_grads, *past_grads)
 
 
 def _saved_shapes(t: Inputs) -> list[tuple[int, ...]]:
@@ -205,7 +229,7 @@ def _value(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _weights(p: Plan, spec: contract.ScoreSpec, t: Inputs) -> dict[str, Any]:
-    return {name: p.dense(each, spec.weight_dtype) for name, each in zip(_WEIGHTS, t.weights(), strict=True)}
+    return {name: p.dense(each, spec.weight_dtype) for name, each in zip(WEIGHTS, t.weights(), strict=True)}
 
 
 def _convolved(p: Plan, t: Inputs, o: Options, value: tuple[Any, ...], saved: Saved) -> dict[str, Any]:
@@ -213,7 +237,8 @@ def _convolved(p: Plan, t: Inputs, o: Options, value: tuple[Any, ...], saved: Sa
     (batch, length, _), past, scale = t.kv.shape, t.past(), saved.scale
     if t.past_value is not None and t.past_scale is not None:
         joined: list[Like] = [((batch, past + length, each.shape[2]), each.dtype) for each in (t.past_value, scale)]
-        values, scale = p.call(_after_history, t.past_value, value[0], t.past_scale, scale, gives=joined)
+        own, *_ = value
+        values, scale = p.call(_after_history, t.past_value, own, t.past_scale, scale, gives=joined)
         value = _value(values)
     given = {"value": value, "gate": saved.gate, "scale": scale, "taps": saved.taps, "workers": o.workers}
     return given | {"segment": p.dense(t.segment, torch.int32), "batch": batch, "length": length, "past": past}

@@ -55,7 +55,7 @@ class Appended(NamedTuple):
 
 
 class Step(NamedTuple):
-    """See `contract.PoolMixSpec`. Without the last six, the tokens are a batch `[B, S]` that has one slot each."""
+    """See `contract.PoolMixSpec`. Without `scales` and what follows, the tokens are a batch with a slot each."""
 
     x: Tensor
     kv: Tensor  # [T, 1, (H+1)·D], as the lookup has it, or [B, S, (H+1)·D]
@@ -74,7 +74,8 @@ class Step(NamedTuple):
     drafted: Any = None
 
     def for_mixer(self) -> mixer.Inputs:
-        return mixer.Inputs(self.x, self.kv, None, *self[2:6], None, None, self.mask, None)
+        weights = {name: getattr(self, name) for name in mixer.WEIGHTS}
+        return mixer.Inputs(self.x, self.kv, value=None, mask=self.mask, **weights)
 
 
 def longest(t: Requests, limits: Limits) -> int:
@@ -115,23 +116,26 @@ def mix(p: Plan, t: Step, o: mixer.Options, commit: bool) -> tuple[Tensor, ...]:
     first = mixer.score_spec(inputs)
     second = contract.PoolMixSpec(*mixer.sizes_of(first), first.kernel_size, o.dilation, o.residual)
     out, saved = p.like(t.x), mixer.new_saved(p, first, inputs)
-    kept = (p.like(t.values), p.like(t.past_scales)) if is_batch else (t.values, t.scales)
+    values, scales = (p.like(t.values), p.like(t.past_scales)) if is_batch else (t.values, t.scales)
     if p.needs(t.x, first, second):
         (batch, length, _), width, kv = t.kv.shape, first.hidden_size, p.dense(t.kv)
         if is_batch:
-            x, past_values = (p.dense(t.x), first.token_size, width), p.dense(t.values)
+            x, token_stride, stream_stride, past_values = p.dense(t.x), first.token_size, width, p.dense(t.values)
             given = dict.fromkeys(Appended._fields) | {"length": length, "requests": batch, "context": 0, "commit": 1}
         else:
-            rows, past_values = p.rows(t.x), t.values
-            x = rows, rows.stride(0), rows.stride(1) if rows.ndim == 3 else width
+            x, past_values = p.rows(t.x), t.values
+            token_stride, stream_stride = x.stride(0), x.stride(1) if x.ndim == 3 else width
             given = _appended(p, t, commit) | {"length": 0}
-        scored = mixer.scored_rows(p, first, inputs._replace(kv=kv), (x[0], length * x[1], *x[1:]))
+        scored = mixer.scored_rows(
+            p, first, inputs._replace(kv=kv), (x, length * token_stride, token_stride, stream_stride)
+        )
         mixer.score(p, first, inputs, o, scored, saved)
-        past = {"past_values": past_values, "past_scales": p.dense(t.past_scales), "values": kept[0], "scales": kept[1]}
+        past = {"past_values": past_values, "past_scales": p.dense(t.past_scales), "values": values, "scales": scales}
         given |= past if second.reach else dict.fromkeys(past)
         given |= {"kv": kv, "gate": saved.gate, "scale": saved.scale, "taps": saved.taps, "out": out}
-        p.launch(second, x=x if o.residual else None, positions=t.positions, total=batch * length, **given)
-    return (out, saved.gate, saved.scale, *kept) if is_batch else (out, saved.gate)
+        given["x"] = (x, token_stride, stream_stride) if o.residual else None
+        p.launch(second, positions=t.positions, total=batch * length, **given)
+    return (out, saved.gate, saved.scale, values, scales) if is_batch else (out, saved.gate)
 
 
 def move(p: Plan, slots: Tensor, others: Any, pool: Slots, kind: int, max_draft: int, asserts: bool) -> None:
@@ -141,9 +145,9 @@ def move(p: Plan, slots: Tensor, others: Any, pool: Slots, kind: int, max_draft:
     given = {"slots": slots, "others": others, "requests": len(slots), "slot_count": len(pool.tokens)}
     given |= {"context": pool.tokens.shape[1] - max_draft, "reach": max(pool.values.shape[1] - max_draft, 0)}
     given |= {"values_width": 0, "scales_width": 0, "max_draft": max_draft, "asserts": asserts}
-    own: list[Any] = [*pool[:2], None, None]
+    own: list[Any] = [pool.tokens, pool.drafted, None, None]
     if pool.values.numel():
-        own[2:] = pool[2:]
+        own = list(pool)
         given["values_width"] = pool.values.shape[2] * pool.values.itemsize // 2
         given["scales_width"] = pool.scales.shape[2] * pool.scales.itemsize // 4
     stages = [(kind, own, own)]

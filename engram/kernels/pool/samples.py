@@ -51,7 +51,7 @@ def append(spec: contract.AppendSpec, draw: Samples) -> Iterable[Tensor]:
         pool = _draw_pool(draw)
         located, joined = _locate(draw, pool, commit)
         plan.append(draw, plan.Appended(located.spans, joined, pool.tokens, pool.drafted), commit)
-        yield from pool[:2]
+        yield from (pool.tokens, pool.drafted)
 
 
 def mix(spec: contract.PoolMixSpec, draw: Samples) -> Iterable[Tensor]:
@@ -71,7 +71,7 @@ def mix(spec: contract.PoolMixSpec, draw: Samples) -> Iterable[Tensor]:
         yield plan.mix(draw, step, options, commit)[0]
         yield from pool
     past = pool.values[:1, : spec.reach], past_scales[:1]
-    step = plan.Step._make((x[None, :2], kv[None, :2, 0], *weights, None, *past, *[None] * 6))
+    step = plan.Step(x[None, :2], kv[None, :2, 0], *weights, None, *past)  # type: ignore[call-arg]
     yield from plan.mix(draw, step, options, True)
 
 

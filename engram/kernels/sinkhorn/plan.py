@@ -74,7 +74,7 @@ def step(p: Plan, t: Inputs, o: Options, shard: Shard | None = None) -> None:
         return
     launch: Any = p.launch if has_rows else lambda *_, **__: None  # a rank with no rows still takes part in the sums
     (rows, width), table, momentum = t.table.shape, p.dense(t.table), p.dense(t.momentum)
-    first_row, table_rows = (0, rows) if shard is None else shard[:2]
+    first_row, table_rows = (0, rows) if shard is None else (shard.first_row, shard.table_rows)
     grad = p.dense(t.grad) if len(t.grad) else t.grad.new_zeros(1, width)  # a kernel's tensors have memory
     parts = min(-(-rows // _LEAST_PART_ROWS), _MOST_CPU_PARTS if table.is_cpu else _MOST_PARTS)
     row_scale, next_scale = (p.empty((rows,), momentum.dtype) for _ in range(2))
@@ -103,7 +103,7 @@ def step(p: Plan, t: Inputs, o: Options, shard: Shard | None = None) -> None:
     for original, written in (t.table, table), (t.momentum, momentum):
         if written is not original:
             original.copy_(written)
-    torch.autograd.graph.increment_version(t[:2])
+    torch.autograd.graph.increment_version((t.table, t.momentum))
 
 
 def _slots(t: Inputs, first_row: int) -> Tensor:

@@ -29,9 +29,8 @@ def balance_pass(spec: BalanceSpec, a: Any) -> None:
     def main() -> None:
         sums = T.alloc_local((1,), scalar)
         live, scales = T.alloc_local((BATCH,), "int64"), T.alloc_local((BATCH,), scalar)
-        moments, grads = Rows(real, real, a.momentum, 0, a.D), Rows(real, spec.grad_dtype, a.grad, 0, a.D)
-        columns, xs = Rows(real, real, a.column_scale, 0), Rows(real, real, a.scratch, 0)
-        matrix = Matrix(moments, grads, a.slots, a.dense, T.cast(a.beta, scalar), T.cast(a.rest, scalar), columns, xs)
+        matrix = Matrix.of(spec, a)
+        xs = matrix.xs
         squares, totals = Rows(real, real, a.scratch, a.D), Rows(real, real, a.partial, a.worker * a.D)
         limit = T.cast(a.cutoff, scalar) * a.norm_sum[0]
         begin, end = share(a.rows, a.worker, a.workers)

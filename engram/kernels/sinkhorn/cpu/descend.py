@@ -25,9 +25,8 @@ def descend_pass(spec: DescendSpec, a: Any) -> None:
     def main() -> None:
         sums = T.alloc_local((1,), scalar)
         live, scales = T.alloc_local((BATCH,), "int64"), T.alloc_local((BATCH,), scalar)
-        moments, grads = Rows(real, real, a.momentum, 0, a.D), Rows(real, spec.grad_dtype, a.grad, 0, a.D)
-        columns, xs = Rows(real, real, a.column_scale, 0), Rows(real, real, a.scratch, 0)
-        matrix = Matrix(moments, grads, a.slots, a.dense, T.cast(a.beta, scalar), T.cast(a.rest, scalar), columns, xs)
+        matrix = Matrix.of(spec, a)
+        xs = matrix.xs
         weights = Rows(real, spec.table_dtype, a.table, 0, a.D)
         limit = T.cast(a.cutoff, scalar) * a.norm_sum[0]
         begin, end = share(a.rows, a.worker, a.workers)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import tilelang.cpu.language as T
 
 from engram.kernels.backends import Expr
-from engram.kernels.backends.cpu.simd import Rows, fma, splat, sum_row
+from engram.kernels.backends.cpu.simd import Rows, fma, scalar_type, splat, sum_row
 from engram.kernels.backends.scalars import once
 from engram.kernels.sinkhorn import formulas
 
@@ -25,6 +25,14 @@ class Matrix(NamedTuple):
     rest: Expr
     columns: Rows
     xs: Rows  # the row of X that was formed last
+
+    @classmethod
+    def of(cls, spec: Any, a: Any) -> "Matrix":
+        """From a kernel's arguments. `xs` is the start of its scratch."""
+        real, scalar = spec.real, scalar_type(spec.real)
+        moments, grads = Rows(real, real, a.momentum, 0, a.D), Rows(real, spec.grad_dtype, a.grad, 0, a.D)
+        columns, xs = Rows(real, real, a.column_scale, 0), Rows(real, real, a.scratch, 0)
+        return cls(moments, grads, a.slots, a.dense, T.cast(a.beta, scalar), T.cast(a.rest, scalar), columns, xs)
 
     def grad(self, row: Expr) -> Rows:
         """Any row, for one that has no gradient."""
