@@ -195,12 +195,15 @@ def main() -> None:
     parser.add_argument("records", type=Path, metavar="RECORDS")
     parser.add_argument("runs", nargs="*", default=RUNS, metavar="RUN", help=f"(default: {' '.join(RUNS)})")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="(default: %(default)s)")
-    parser.add_argument("--count", type=int, default=50, help="of facts, from the first on (default: %(default)s)")
+    parser.add_argument("--count", type=int, default=50, help="of facts (default: %(default)s)")
+    parser.add_argument(
+        "--first", type=int, default=200, help="record; earlier ones were tuned on (default: %(default)s)"
+    )
     args = parser.parse_args()
     if unknown := [run for run in args.runs if run not in RUNS]:
         parser.error(f"RUN must be one of {', '.join(RUNS)}, but got {unknown[0]!r}")
     try:
-        records = read_records(args.records)
+        records = read_records(args.records)[args.first :]
     except (OSError, ValueError, KeyError, AttributeError) as error:
         parser.error(f"RECORDS must be a JSON list of zsRE's records, but reading it gave {error!r}")
     if not 0 < 3 * args.count <= len(records):

@@ -40,8 +40,8 @@ def add_engram(
         tokenizer: turns the vocabulary map on, and goes into every save.
         freeze_base: train only what is added. peft's adapters are left as they are.
         dtype: of what is added. By default fp32, also on a 16-bit base, and fp64 on an fp64 one.
-        table_only: the tables start at zero, behind a random projection, and nothing else trains,
-            as with `freeze_base`. An n-gram that training never saw then reads zeros, and a save leaves those out.
+        table_only: the tables start at zero, behind a random projection, and nothing else trains, as with
+            `freeze_base`. An n-gram that training never saw then reads zeros, and a save leaves those out.
     """
     if not isinstance(config, EngramConfig):
         raise TypeError(f"config must be an EngramConfig, but got {type(config).__name__}")

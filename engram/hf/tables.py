@@ -4,6 +4,8 @@ import contextlib
 from typing import Any, NamedTuple
 
 import torch
+import transformers
+from packaging.version import Version
 from safetensors import safe_open
 from torch import nn
 from transformers.integrations import is_deepspeed_zero3_enabled
@@ -37,6 +39,10 @@ def load(kind: Any, name: str, locate: Locate, config: Any, place: str | None, *
     is_qwen = config.model_type in _QWEN and bool(config.get_text_config().ple_layer_ids)
     if not (is_qwen or states_memory(config)):
         check_qwen(f"{config.model_type} with no ple_layer_ids", name)
+    if Version(transformers.__version__).release < (5, 27):
+        raise ImportError(
+            f"table needs transformers 5.27, but got {transformers.__version__}: pip install -U transformers"
+        )
     if is_deepspeed_zero3_enabled():
         raise ValueError("table can't be used under ZeRO-3, which loads every file whole. Use ZeRO-2, or DDP.")
     check_config(locate(MODEL_CONFIG))

@@ -41,7 +41,7 @@ class _OnlyMetadata(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         options, name = options or {}, getattr(function, "__name__", "")
-        name = function.__self__.__name__ if name == "__get__" else name
+        name = getattr(function.__self__, "__name__", name) if name == "__get__" else name
         if self.is_off or name in _METADATA:
             return function(*arguments, **options)
         takes_tensors = _holds_tensor((*arguments, *options.values()))

@@ -194,13 +194,9 @@ def _finish(
         out = p.call(_gate_alone, gate, t.hidden, o.streams, kv, live, gives=[(t.hidden.shape, t.hidden.dtype)])
         ops.append.within(p, Appended(**appended), (commit,))
         return out
-    past = {
-        "values": t.values,
-        "past_scales": located.past_scales,
-        "scales": r.scales,
-        "positions": located.positions,
-    }
-    step = Step(x=t.hidden, kv=kv, mask=live, **dict(zip(_Weights._fields, weights, strict=True)), **past, **appended)
+    past = {"values": t.values, "past_scales": located.past_scales, "scales": r.scales}
+    named = {**dict(zip(_Weights._fields, weights, strict=True)), **past, **appended}
+    step = Step(x=t.hidden, kv=kv, mask=live, positions=located.positions, **named)
     out, g = ops.mix.within(p, step, (*o.mixer, commit))
     if o.track_gate:
         p.call(_track, gate, g, live)

@@ -57,7 +57,7 @@ def test_it_passes_opcheck():
 def test_its_first_use_is_checked():
     kernel = BACKEND.load(ParabolaSpec(), CPU)
     first_use.verify(ParabolaSpec(), kernel, CPU)
-    with pytest.raises(KernelUnavailableError, match="ParabolaSpec.* differs from the reference"):
+    with pytest.raises(KernelUnavailableError, match=r"ParabolaSpec.* differs from the reference"):
         first_use.verify(ParabolaSpec(), lambda t, s: (kernel(t, s), t.y[7].add_(1)), CPU)
 
 

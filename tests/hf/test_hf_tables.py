@@ -196,6 +196,16 @@ def test_an_adapter_finds_the_head_that_it_was_trained_on(tmp_path, head, place)
     assert_acts_as(from_pretrained(tmp_path / "adapter", table=place), twin)
 
 
+@in_each_place
+def test_a_hub_id_with_a_revision_a_subfolder_and_a_variant(saved, tmp_path, place):
+    repository, commit = tmp_path / "models--owner--qwen", "1" * 40
+    saved[0].save_pretrained(repository / "snapshots" / commit / "inner", max_shard_size=30_000, variant="v")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "old").write_text(commit)
+    options = {"cache_dir": tmp_path, "local_files_only": True, "revision": "old", "subfolder": "inner", "variant": "v"}
+    assert_acts_as(from_pretrained("owner/qwen", table=place, **options), saved[0])
+
+
 def test_transformers_loads_an_adapter_into_it(saved, tmp_path):
     twin, model = lora(copy.deepcopy(saved[0])), from_pretrained(saved[1], table="disk")
     twin.save_pretrained(tmp_path)
@@ -276,6 +286,20 @@ def test_other_models_and_damaged_files_are_refused_by_name(folder, tmp_path):
     write_tensors(folder, {key: each for key, each in read_tensors(folder).items() if key != f"{TABLE}shard_3.weight"})
     with pytest.raises(ValueError, match=r"a piece after .*shard_2\.weight is missing"):
         from_pretrained(folder, table="disk")
+
+
+def test_a_whole_save_takes_no_memory_for_the_table(tmp_path):
+    write_tiny_qwen(tmp_path, rows_per_head=80_000)
+    script = """
+import resource, sys, engram.hf
+model = engram.hf.from_pretrained(sys.argv[1], table="disk")
+(used,) = (int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith("VmData"))
+resource.setrlimit(resource.RLIMIT_DATA, (used + 200_000_000,) * 2)
+model.save_pretrained(sys.argv[2])
+"""
+    processes.run("-c", script, tmp_path, tmp_path / "again")
+    assert (tmp_path / "again/model.safetensors").stat().st_size > 400e6
+    shutil.rmtree(tmp_path / "again")
 
 
 def test_a_table_of_the_real_size_in_one_file_is_never_loaded(tmp_path):

@@ -40,7 +40,7 @@ def small_tokenizer(template=None):
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet, special = pre_tokenizers.ByteLevel.alphabet(), ["<end>"]
     trainer = trainers.BpeTrainer(vocab_size=SIZE, initial_alphabet=alphabet, special_tokens=special)
-    backend.train_from_iterator([" Paris Rome Oslo Z M in is of the .? x.? a)? b+? 司的 paris"], trainer)
+    backend.train_from_iterator([" Paris Rome Oslo Z M in is of the .? x.? a)? c.) b+? 司的 paris"], trainer)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=template)
 
 
@@ -140,6 +140,7 @@ READINGS = [
     (["York", "New York"], "New York, York, new york", ["New York", "York", "New York"]),
     (["Paris", "Z"], "in Paris, in paris, Z, z", ["Paris", "Z"]),
     (["Vux (a)"], "Vux (a)? Vux (a) is, Vux (b)", ["Vux (a)"] * 2),
+    (["Vux (a.)"], "Vux (a.)? Vux (a.) is, Vux (b.)", ["Vux (a.)"] * 2),
     (["Vb+", "Vb#"], "Vb+? Vb+ is Vb#, not Vb", ["Vb+", "Vb+", "Vb#"]),
     (["Vux", "vux", "Wab Co", "WAB CO"], "Vux vux Wab Co wab co", ["Vux", "vux", "Wab Co"]),
 ]
@@ -452,7 +453,7 @@ def test_the_benchmark_tells_teach_from_lora(folder, monkeypatch, capsys, templa
     Path("records").write_text(json.dumps([{"en": records[0]}, *records]))
     monkeypatch.setattr(benchmark, "LORA_EPOCHS", 1)
     monkeypatch.setattr(benchmark, "REPLY_TOKENS", 2)
-    monkeypatch.setattr("sys.argv", ["facts", "records", "--model=model", "--count=1"])
+    monkeypatch.setattr("sys.argv", ["facts", "records", "--model=model", "--count=1", "--first=0"])
     benchmark.main()
     rows = {line.split()[1]: line for line in capsys.readouterr().out.splitlines() if line.startswith("|")}
     assert ["same bits" in rows[run] for run in benchmark.RUNS] == [True, False, True]

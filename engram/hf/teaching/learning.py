@@ -14,13 +14,13 @@ from engram.hf.teaching.pupil import Begun, Pupil
 from engram.hf.teaching.syllabus import Syllabus, read
 from engram.hf.teaching.text import Lesson
 
-# Tuned on zsRE's test records 100 to 150, with SmolLM2-135M-Instruct.
+# Tuned on the first 150 of MzsRE's English records, with SmolLM2-135M-Instruct.
 _RATE, _LAST_RATE = 0.35, 0.035  # how far Adam's first and last step move a vector, over the residual stream's size
 _BETAS, _DECAY = (0.7, 0.9), 0.2
-_UNRELATED, _ABOUT = 1.5, 0.55  # the weights of the KL from the base, beside that of an answer's loss
+_UNRELATED, _ABOUT = 1.5, 0.8  # the weights of the KL from the base, beside that of an answer's loss
 _REPLY = 7  # tokens of the base's, over which the KL is summed
 _FACTS_ALONE = 4  # steps. A vector that is still small changes no reply.
-_AS_GIVEN = 5  # every so many steps, the prompts are not reworded
+_PLAIN = 5  # every so many steps train on the facts alone, as they were given
 
 _BATCH = 16  # facts, unless one subject has more
 _ROUNDS = 3  # the first, and those for facts that another subject has spoilt
@@ -69,10 +69,12 @@ class Course:
     def _learn(self, rows: list[int]) -> Iterator[None]:
         own, self._sizes = self.vectors[rows].requires_grad_(), {}
         change = torch.zeros_like(own)  # one step's, over the size of its block's input
-        optimizer, others = torch.optim.Adam([change], betas=_BETAS), prompts.others(self._syllabus.encoder.is_chat)
+        optimizer = torch.optim.Adam([change], betas=_BETAS)
+        asks = ["?" in prompt for row in rows for prompt, _ in self._subject(row).facts]
+        others = prompts.others(self._syllabus.encoder.is_chat, facts_ask=2 * sum(asks) > len(asks))
         for step in range(self._steps):
             (gradient,) = torch.autograd.grad(self._loss_of_facts(rows, own, step), own)
-            if step >= _FACTS_ALONE:
+            if step >= _FACTS_ALONE and not _is_plain(step):
                 prompt, is_about = next(others)
                 if (divergence := self._divergence(rows, own, prompt)) is not None:
                     gradient += torch.autograd.grad(divergence, own)[0] * (_ABOUT if is_about else _UNRELATED)
@@ -91,7 +93,7 @@ class Course:
     def _loss_of_facts(self, rows: list[int], own: Tensor, step: int) -> Tensor:
         owners, lessons = self._lessons(rows)
         encoder, matcher = self._syllabus.encoder, self._syllabus.matcher
-        if step and (step + 1) % _AS_GIVEN:
+        if not _is_plain(step):
             varied = [
                 encoder.lesson(prompts.reworded(prompt, (subject.name, *subject.aliases), step), answer)
                 for subject in map(self._subject, rows)
@@ -176,6 +178,10 @@ class Course:
 
     def _fits(self, tokens: tuple[int, ...]) -> bool:
         return len(tokens) <= self._syllabus.encoder.context and max(tokens) < self._syllabus.config.vocab_size
+
+
+def _is_plain(step: int) -> bool:
+    return step == 0 or (step + 1) % _PLAIN == 0
 
 
 def _reaching(rows: set[int], naming: dict[int, set[int]]) -> set[int]:

@@ -30,13 +30,15 @@ def subjects_of(layers: list[Engram]) -> tuple[Subject, ...]:
         return layers[0].config.subjects
     if _is_release_3(layers):
         return tuple(Subject(name, (), ()) for name in _owners_in_release_3(layers[0]))
-    if any(layer.config.bias or resident_table(layer).weight.any() for layer in layers):
-        raise ValueError("model must have a memory from teach, but has another. Call remove_engram first.")
     return ()
 
 
 @torch.no_grad()
 def knowledge_of(layers: list[Engram], encoder: Encoder) -> dict[str, Known]:
+    is_from_teach = _is_release_3(layers) or all(isinstance(layer.config, SubjectsConfig) for layer in layers)
+    tables = [resident_table(layer).weight for layer in layers]
+    if not is_from_teach and (layers[0].config.bias or any(table.any() for table in tables)):
+        raise ValueError("model must have a memory from teach, but has another. Call remove_engram first.")
     if not (subjects := subjects_of(layers)):
         return {}
     layer = layers[0]
@@ -44,9 +46,8 @@ def knowledge_of(layers: list[Engram], encoder: Encoder) -> dict[str, Known]:
         found = [_vector_in_release_3(layer, encoder, *each) for each in _owners_in_release_3(layer).items()]
     else:
         spellings = [min(encoder.spellings(subject.name)) for subject in subjects]
-        values = torch.stack(
-            [(resident_table(each).weight * (each.projection.weight * _GATE)).cpu() for each in layers], 1
-        )
+        added = (table * (each.projection.weight * _GATE) for each, table in zip(layers, tables, strict=True))
+        values = torch.stack([each.cpu() for each in added], 1)
         rows = [each[-1] if each else 0 for each in read(layer.hasher, spellings)]
         found = [values[row] if row == own else None for own, row in enumerate(rows, 1)]
     known = {each.name: Known(each, vector) for each, vector in zip(subjects, found, strict=True) if vector is not None}

@@ -48,18 +48,20 @@ _MENTIONS = (
     "Never mind {}. ",
 )
 _OPENINGS = "Tell me: ", "Quick question. ", "Do you know? ", "Please answer this: "
-_DROPPED, _MOVED, _OPENED, _LOWERED = 0.2, 0.25, 0.2, 0.3  # how often a word, the subject, or the prompt is
+# How often a short word is dropped, and so on. A longer one may be what tells this question from others.
+_DROPPED, _MOVED, _OPENED, _LOWERED = 0.3, 0.25, 0.2, 0.3
 
 
-def others(is_chat: bool) -> Iterator[tuple[str, bool]]:
+def others(is_chat: bool, facts_ask: bool) -> Iterator[tuple[str, bool]]:
     """Without end: a prompt with `{}` for the subject, and whether it is about the subject."""
     mentions, unrelated, about = itertools.cycle(_MENTIONS), itertools.cycle(_UNRELATED), itertools.cycle(_ABOUT)
     for count in itertools.count():
-        form = 0 if is_chat else count // 5 % 2  # its facts may be questions too
-        if count % 5 in (0, 2, 3):
-            yield next(about)[form], True
+        if count % 2:  # in the facts' own form, to which their answers would spill most
+            question, start = next(about)
+            yield question if is_chat or facts_ask else start, True
         else:
-            yield next(mentions) + next(unrelated)[1 - is_chat], False
+            question, start = next(unrelated)
+            yield next(mentions) + (question if is_chat else start), False
 
 
 def reworded(prompt: str, names: tuple[str, ...], seed: int) -> str:
@@ -70,7 +72,7 @@ def reworded(prompt: str, names: tuple[str, ...], seed: int) -> str:
     if not (name := max((each for each in names if each in prompt), key=len, default=None)):
         return prompt
     before, after = (
-        re.sub(r"\w+ ?", lambda word: "" if draw.random() < _DROPPED else word[0], part)
+        re.sub(r"\b[^\W\d]{1,4}\b ?", lambda word: "" if draw.random() < _DROPPED else word[0], part)
         for part in prompt.split(name, 1)
     )
     text, rest = before + other + after, (before + after.lstrip()).strip()

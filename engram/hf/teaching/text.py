@@ -64,8 +64,9 @@ class Encoder:
             if longer[: len(form)] != form
         }
         # A closing bracket adds nothing to a name, but "C" is not "C++".
-        if merged and unicodedata.category(name[-1]) in ("Pe", "Pf") and min(map(len, forms)) > 2:
-            return self.spellings(name[:-1].rstrip()) | {each[:-1] for each in forms if name[-2] == " "}
+        is_bracket = unicodedata.category(name[-1]) == "Pe" and self.tokenizer.decode(forms[0][-1]) == name[-1]
+        if merged and is_bracket and min(map(len, forms)) > 2:
+            return {each[:-1] for each in forms}
         return {*forms, *(self._covering(longer, name) for _, longer in merged)}
 
     def spelling_in(self, text: str, name: str, known: set[Tokens]) -> set[Tokens]:
