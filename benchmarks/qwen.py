@@ -48,6 +48,7 @@ def _open(folder: str) -> dict[str, Any]:
 def _decode(models: dict[str, Any], batch: int, options: Options) -> dict[str, Any]:
     ids, count = torch.randint(2, 1000, (batch, 4)), 2 if options.quick else NEW_TOKENS
     settings = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
+    settings["attention_mask"] = torch.ones_like(ids, device=options.device)
     cases = {
         name: functools.partial(model.to(options.device).generate, ids.to(options.device), **settings)
         for name, model in models.items()

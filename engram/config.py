@@ -202,6 +202,7 @@ class Subject(NamedTuple):
     name: str
     facts: tuple[tuple[str, str], ...]  # prompts and their answers
     aliases: tuple[str, ...]
+    unread: int = 0  # of its last tokens. Release 3 read subjects that end alike before their end.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -229,15 +230,17 @@ class SubjectsConfig(EngramConfig):
     def to_dict(self) -> dict[str, Any]:
         subjects = [
             {"name": name, "facts": list(map(list, facts)), "aliases": list(aliases)}
-            for name, facts, aliases in self.subjects
+            | ({"unread": unread} if unread else {})
+            for name, facts, aliases, unread in self.subjects
         ]
         return super().to_dict() | {"subjects": subjects}
 
 
 def _checked_subject(given: Any) -> Subject:
-    name, facts, aliases = Subject(**given) if isinstance(given, Mapping) else Subject(*given)
+    name, facts, aliases, unread = Subject(**given) if isinstance(given, Mapping) else Subject(*given)
     pairs: Any = tuple(tuple(fact) for fact in facts)
-    subject = Subject(name, pairs, tuple(aliases))
+    validation.check_count("unread", unread, 2**31, least=0)
+    subject = Subject(name, pairs, tuple(aliases), unread)
     texts = name, *subject.aliases, *(text for fact in subject.facts for text in fact)
     if not all(isinstance(text, str) for text in texts) or any(len(fact) != 2 for fact in subject.facts):
         raise TypeError(f"subjects must each have a name, facts of two strings, and aliases, but got {given!r}")

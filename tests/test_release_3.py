@@ -96,6 +96,20 @@ def test_a_taught_memory_answers_and_is_converted(values):
 
 
 @pytest.mark.slow
+def test_taught_subjects_that_end_alike_are_converted_to_be_read_where_they_were(values, tmp_path):
+    from transformers import AutoTokenizer
+
+    from engram.hf import forget, from_pretrained
+
+    tokenizer, saved = AutoTokenizer.from_pretrained("taught"), load_file("taught_alike/values.safetensors")
+    model = forget(from_pretrained("taught_alike"), tokenizer, [])
+    assert all(subject.unread for subject in model.model.layers[1].engram.config.subjects)
+    model.save_pretrained(tmp_path)
+    for each in model, forget(from_pretrained(tmp_path), tokenizer, []):
+        assert_logits(each, saved["ids"], saved["logits"])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["trainer", "trainer_lora"])
 def test_a_prepared_trainer_resumes(values, tmp_path, name):
     from transformers import Trainer, TrainingArguments

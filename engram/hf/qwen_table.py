@@ -13,10 +13,12 @@ from engram.checkpoint.files import SavedTensors
 from engram.checkpoint.opening import open_table
 from engram.dispatch import routing
 from engram.kernels.lookup import reference
+from engram.offload.mapped import MappedTable
 from engram.offload.pages import as_tensors
 from engram.offload.quantized import destination
 
 _IDS_STATE = 2  # where transformers' cache has a layer's last ids
+_MOST_ANNOUNCED = 1024  # rows
 
 
 class FrozenTable:
@@ -27,6 +29,17 @@ class FrozenTable:
         self.table = open_table(tensors, key, rows, width, place, torch.float32).requires_grad_(False)
         own = {name: tensors[name] for name in tensors if pieces.is_of_table(name, key) and not pieces.is_unused(name)}
         self.pieces = {name.removeprefix(key.removesuffix("weight")): each for name, each in as_tensors(own).items()}
+
+    def gains_by_asking(self, rows: int, device: torch.device) -> bool:
+        if isinstance(self.table, MappedTable):
+            return rows > _MOST_ANNOUNCED or not self.table.seems_cached()
+        return device.type != "cpu"
+
+    def ask_for(self, rows: Tensor) -> None:
+        if isinstance(self.table, MappedTable) and rows.numel() <= _MOST_ANNOUNCED:
+            self.table.announce(rows)
+        else:
+            self.table.prefetch(rows)
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "FrozenTable":
         return self
@@ -92,7 +105,8 @@ def _prefetch(embeddings: list[Any], block: nn.Module, args: tuple[Any, ...], kw
     if ids is None or routing.is_recomputing():
         return
     for each in embeddings:
-        if (device := each.layer_multipliers.device).type == "meta":  # offloaded
+        device, frozen = each.layer_multipliers.device, each.ngram_embedding.frozen
+        if device.type == "meta" or not frozen.gains_by_asking(ids.numel() * each.ngram_heads, device):
             continue
         before = None if cache is None else cache.get_conv_state(each.layer_idx, state_idx=_IDS_STATE)
         before = None if before is None else before[:, -each.context_len :].long()
@@ -100,4 +114,4 @@ def _prefetch(embeddings: list[Any], block: nn.Module, args: tuple[Any, ...], kw
         segment = None if seq_idx is None else reference.number_segments(seq_idx.to(device), None)
         windows = reference.ngram_windows(tokens, segment, each.ngram_size, each.eos_token_id, cut_at_pad=True)
         constants = each.layer_multipliers, each.ngram_heads_vocab_sizes, each.ngram_heads_offsets
-        each.ngram_embedding.frozen.table.prefetch(reference.hash_windows(windows, *constants))
+        frozen.ask_for(reference.hash_windows(windows, *constants))

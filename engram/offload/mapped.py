@@ -17,6 +17,8 @@ from engram.offload.pages import MappedRows, RowReader
 from engram.offload.prefetch import OffloadedTable
 from engram.offload.quantized import destination
 
+_WARM_READS = 32  # in a row
+
 
 def map_table(layer: Engram, path: str | os.PathLike[str], key: str) -> Engram:
     """Serve the table from tensor `key`, or its shards, and return the layer.
@@ -53,6 +55,13 @@ class MappedTable(OffloadedTable):
         # An empty array has strides that `view` refuses.
         parts = parts if len(rows) else [each.new_empty(each.shape) for each in parts]
         return [each.view(dtype) for each, dtype in zip(parts, self._saved.dtypes, strict=True)]
+
+    def announce(self, rows: Tensor) -> None:
+        """Have the system fetch their pages. For a few rows that costs far less than a prefetch's thread."""
+        self._reader.announce(rows.flatten().long().cpu().numpy())
+
+    def seems_cached(self) -> bool:
+        return self._reader.warm_reads >= _WARM_READS
 
     def decode(self, stored: list[Tensor]) -> Tensor:
         return self._saved.decode(stored, self.dtype)

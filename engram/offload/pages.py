@@ -78,6 +78,13 @@ class RowReader:
     def __init__(self, matrices: list[MappedRows]) -> None:
         self._matrices = matrices
         self._was_cold = _CAN_ADVISE
+        self.warm_reads = 0  # since the disk was last needed
+
+    def announce(self, rows: np.ndarray) -> None:
+        before = _disk_reads()
+        for matrix in self._matrices if _CAN_ADVISE else ():
+            matrix.announce(matrix.places(rows))
+        self.warm_reads *= _disk_reads() == before
 
     def read(self, rows: np.ndarray) -> list[np.ndarray]:
         wanted = [(matrix, matrix.places(rows)) for matrix in self._matrices]
@@ -91,6 +98,7 @@ class RowReader:
                 matrix.announce(places)
         found = [matrix.read(places) for matrix, places in wanted]
         self._was_cold = _disk_reads() != before
+        self.warm_reads = 0 if self._was_cold else self.warm_reads + 1
         return found
 
 

@@ -1,6 +1,7 @@
 """`from_pretrained(table=...)`, beside transformers' own load of the same files."""
 
 import copy
+import itertools
 import json
 import pickle
 import shutil
@@ -13,9 +14,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Trai
 
 from benchmarks.sparse_files import write_tiny_qwen
 from engram.checkpoint.pieces import name_table
-from engram.hf import add_engram, from_pretrained, fuse, save_engram
+from engram.hf import add_engram, from_pretrained, fuse, qwen_table, save_engram
 from engram.kernels.lookup.formats import FORMATS
-from engram.offload import quantize_table
+from engram.offload import mapped, pages, quantize_table
 from engram.offload.host import HostTable
 from engram.offload.mapped import MappedTable
 from engram.offload.prefetch import OffloadedTable
@@ -118,25 +119,41 @@ def test_the_rest_may_be_quantised_too(saved, folder):
     assert_same(from_pretrained(folder, table="disk")(tokens()).logits, twin(tokens()).logits)
 
 
-@in_each_place
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}, {"use_cache": False}])
-def test_generate_asks_for_each_calls_rows_before_the_first_block(saved, place, options, monkeypatch):
-    model, events = from_pretrained(saved[1], table=place), []
-    for method in OffloadedTable.prefetch, OffloadedTable._prefetched:
+def test_generate_asks_for_each_calls_rows_before_the_first_block(saved, options, monkeypatch):
+    model, events = from_pretrained(saved[1], table="disk"), []
+    for method in MappedTable.announce, MappedTable.prefetch, MappedTable.forward:
 
-        def logged(*args, original=method):
-            events.append((original.__name__, (found := original(*args)) is not None))
-            return found
+        def logged(table, rows, original=method):
+            events.append((original.__name__, rows.flatten().tolist()))
+            return original(table, rows)
 
-        monkeypatch.setattr(OffloadedTable, method.__name__, logged)
+        monkeypatch.setattr(MappedTable, method.__name__, logged)
+    monkeypatch.setattr(qwen_table, "_MOST_ANNOUNCED", 20)
     model.model.layers[0].register_forward_pre_hook(lambda *_: events.append("block"))
-    inputs = (
-        {"input_ids": tokens(1, 3).repeat(1, 3)} if "prompt_lookup_num_tokens" in options else left_padded(tokens())
-    )
+    is_drafted = "prompt_lookup_num_tokens" in options
+    inputs = {"input_ids": tokens(1, 3).repeat(1, 3)} if is_drafted else left_padded(tokens())
     inputs |= options | {"min_new_tokens": 4, "max_new_tokens": 4}
     assert torch.equal(model.generate(**inputs), saved[0].generate(**inputs))
-    call = [("prefetch", False)] * 2 + ["block"] + [("_prefetched", True)] * 2
-    assert events == call * max(events.count("block"), 2)
+    assert len(events) >= 10
+    for start in range(0, len(events), 5):
+        *asked, block, first, second = events[start : start + 5]
+        assert asked == [("announce" if len(rows) <= 20 else "prefetch", rows) for _, rows in (first, second)]
+        assert (block, first[0], second[0]) == ("block", "forward", "forward")
+
+
+def test_a_step_asks_ahead_only_until_the_rows_seem_cached_and_again_after_a_miss(saved, monkeypatch):
+    model, asked, counts = from_pretrained(saved[1], table="disk"), [], itertools.count()
+    monkeypatch.setattr(MappedTable, "announce", lambda table, rows: asked.append(rows))
+    monkeypatch.setattr(mapped, "_WARM_READS", 2)
+
+    def asks(disk_reads):
+        asked.clear()
+        monkeypatch.setattr(pages, "_disk_reads", disk_reads)
+        model(tokens(1, 2))
+        return bool(asked)
+
+    assert [asks(each) for each in (int, int, int, counts.__next__, int)] == [True, True, False, False, True]
 
 
 @in_each_place

@@ -43,14 +43,14 @@ def knowledge_of(layers: list[Engram], encoder: Encoder) -> dict[str, Known]:
         return {}
     layer = layers[0]
     if _is_release_3(layers):
-        found = [_vector_in_release_3(layer, encoder, *each) for each in _owners_in_release_3(layer).items()]
+        found = [_known_in_release_3(layer, encoder, *each) for each in _owners_in_release_3(layer).items()]
     else:
-        spellings = [min(encoder.spellings(subject.name)) for subject in subjects]
+        spellings = [min(encoder.spellings_of(subject)) for subject in subjects]
         added = (table * (each.projection.weight * _GATE) for each, table in zip(layers, tables, strict=True))
         values = torch.stack([each.cpu() for each in added], 1)
         rows = [each[-1] if each else 0 for each in read(layer.hasher, spellings)]
-        found = [values[row] if row == own else None for own, row in enumerate(rows, 1)]
-    known = {each.name: Known(each, vector) for each, vector in zip(subjects, found, strict=True) if vector is not None}
+        found = [Known(subjects[row - 1], values[row]) if row == own else None for own, row in enumerate(rows, 1)]
+    known = {each.subject.name: each for each in found if each is not None}
     if lost := [each.name for each in subjects if each.name not in known]:
         raise ValueError(f"tokenizer must be the one that taught the model, but its {lost[0]!r} reads no such subject")
     return known
@@ -94,10 +94,14 @@ def _owners_in_release_3(layer: Engram) -> dict[str, list[int]]:
         raise ValueError("the table's list of subjects was damaged, as by weight decay or averaging") from None
 
 
-def _vector_in_release_3(layer: Engram, encoder: Encoder, name: str, rows: list[int]) -> Tensor | None:
-    """What the layer adds where the subject reads its own rows, which is usually at its last token."""
+def _known_in_release_3(layer: Engram, encoder: Encoder, name: str, rows: list[int]) -> Known | None:
+    """What the layer adds where the subject reads its own rows, which is usually at its last token. Moved elsewhere,
+    that would no longer give the answer.
+    """
     weight, config = layer.table.weight, layer.config
     ids = torch.tensor(encoder.forms(name)[:1], device=weight.device).clamp(max=config.vocab_size - 1)
     own = torch.isin(layer.hash(ids), ids.new_tensor(rows)).sum(2)[0]
     added = layer(weight.new_zeros(*ids.shape, config.hc_mult, config.hidden_size), ids)[0, :, 0]
-    return added[own.argmax(), None].cpu() if own.max() >= config.min_heads else None
+    at = int(own.argmax())
+    subject = Subject(name, (), (), unread=len(own) - 1 - at)
+    return Known(subject, added[at, None].cpu()) if own[at] >= config.min_heads else None

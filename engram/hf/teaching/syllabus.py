@@ -89,7 +89,7 @@ class Syllabus:
         lowered: dict[Tokens, int] = {}
         for row, subject in enumerate(self.subjects, 1):
             for name in subject.name, *subject.aliases:
-                own = self.encoder.spellings(name)
+                own = self.encoder.spellings_of(subject._replace(name=name))
                 for prompt, _ in subject.facts:
                     own |= self.encoder.spelling_in(prompt, name, own)
                 if faults := {fault for each in own if (fault := self._fault(each, vocab_size))}:
@@ -100,7 +100,7 @@ class Syllabus:
                         f"{subject.name!r} and {self.subjects[other - 1].name!r} must have different tokens, but "
                         f"{name!r} reads both"
                     )
-                if not self.encoder.is_one_token(name.lower()):  # a common word
+                if not subject.unread and not self.encoder.is_one_token(name.lower()):  # one token is a common word
                     for each in self.encoder.spellings(name.lower()):
                         if not self._fault(each, vocab_size):
                             lowered[each] = row if lowered.get(each, row) == row else 0

@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from engram.config import Subject
+
 Tokens = tuple[int, ...]
 
 _SPACE, _NEW_LINE = "a ", "a\n"  # what a word is put after, to be tokenised as it is there
@@ -68,6 +70,12 @@ class Encoder:
         if merged and is_bracket and min(map(len, forms)) > 2:
             return {each[:-1] for each in forms}
         return {*forms, *(self._covering(longer, name) for _, longer in merged)}
+
+    def spellings_of(self, subject: Subject) -> set[Tokens]:
+        """Of its name. One from release 3 has no facts, and answers only if it is read at the token where it was."""
+        if subject.facts:
+            return self.spellings(subject.name)
+        return {each[: len(each) - subject.unread] for each in self.forms(subject.name)}
 
     def spelling_in(self, text: str, name: str, known: set[Tokens]) -> set[Tokens]:
         """The tokens that hold `name` in `text`, if none of `known` is there. In Chinese, neighbours often merge."""
