@@ -1,7 +1,6 @@
 """Finding a model's decoder blocks, and the module that passes them their tokens."""
 
 import contextlib
-import functools
 import inspect
 from collections import Counter
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from transformers import Cache, PreTrainedModel
 from engram import torch_private
 from engram.config import EngramConfig
 from engram.dispatch.routing import is_dtensor
+from engram.modules.switch import evaluating
 
 _PROBE_TOKENS = 3
 _PROBE_KEYWORD = "engram_probe"
@@ -169,10 +169,7 @@ def _first_block_arguments(
     def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise _ReachedBlock(args, kwargs)
 
-    with contextlib.ExitStack() as undo, torch.no_grad():
-        for module in model.modules():
-            undo.callback(functools.partial(setattr, module, "training", module.training))
-            module.training = False
+    with evaluating(model), contextlib.ExitStack() as undo, torch.no_grad():
         for module in around:
             undo.enter_context(module.register_forward_pre_hook(mark, with_kwargs=True))
         undo.enter_context(block.register_forward_pre_hook(stop, with_kwargs=True))

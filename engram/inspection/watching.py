@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from engram.inspection.report import QUANTILES, LayerReport, MemoryReport, Ngram, Token
 from engram.modules.hasher import NgramHasher
 from engram.modules.layer import Engram
-from engram.modules.switch import disabled, memories_in
+from engram.modules.switch import disabled, evaluating, memories_in
 from engram.modules.table import INIT_STD
 from engram.sizing import NgramCounter
 
@@ -47,12 +47,9 @@ def inspect_memory(
         for name, each in memories.items()
     }
     count, loss, loss_without = 0, 0.0, 0.0
-    with contextlib.ExitStack() as undo, torch.no_grad():
+    with evaluating(model), contextlib.ExitStack() as undo, torch.no_grad():
         if "torch._dynamo" in sys.modules:  # a compiled model would pass over the hooks
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-            module.training = False
         for memory in memories.values():
             undo.callback(setattr, memory, "track_gate", memory.track_gate)
             memory.track_gate = False

@@ -13,7 +13,7 @@ from engram.config import LONGEST_SUBJECT, SubjectsConfig
 from engram.functional.checked_tokens import check_multipliers
 from engram.kernels.lookup.contract import NO_TOKEN
 from engram.kernels.lookup.plan import Found
-from engram.kernels.lookup.reference import ngram_windows
+from engram.kernels.lookup.reference import are_odd, ngram_windows
 from engram.modules.hasher import look_up_by_call
 from engram.modules.initialization import SelfInitializing
 from engram.modules.table import Stored
@@ -86,7 +86,7 @@ class SubjectMatcher(SelfInitializing):
 
 def _check_exact(multipliers: Tensor, prefix: str) -> None:
     """They are odd, and too long for fp32. What has rounded them has rounded the sums."""
-    if multipliers.dtype is not torch.int64 or not (multipliers.is_meta or (multipliers & 1).all()):
+    if multipliers.dtype is not torch.int64 or not (multipliers.is_meta or are_odd(multipliers).all()):
         raise ValueError(
             f"{prefix}multipliers must hold exact integers, but got values that were cast or averaged. "
             f"Copy the keys {prefix}* unchanged from the original checkpoint."

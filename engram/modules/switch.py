@@ -1,4 +1,4 @@
-"""`engram.disabled`."""
+"""Switches that last for a `with` block: `engram.disabled`, and eval mode."""
 
 import collections
 import contextlib
@@ -62,3 +62,13 @@ def _switch(memories: list[Any], change: int) -> None:
             memory.is_disabled = _blocks[memory] > 0
             if not memory.is_disabled:
                 del _blocks[memory], memory.is_disabled
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while. Each module gets its own mode back, which `model.train()` would not do."""
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+        yield

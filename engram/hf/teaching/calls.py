@@ -18,6 +18,7 @@ from engram.hf.teaching.pupil import Pupil
 from engram.hf.teaching.syllabus import Syllabus, are_strings, read_subjects
 from engram.hf.teaching.text import Encoder
 from engram.hf.weights import find_layers
+from engram.modules.switch import evaluating
 
 
 @torch.inference_mode(False)
@@ -48,10 +49,7 @@ def teach(
     if problems := [*problems, *dict.fromkeys(syllabus.problems)]:
         raise ValueError("nothing was taught, because:\n  " + "\n  ".join(problems))
 
-    with contextlib.ExitStack() as undo:
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-            module.training = False
+    with evaluating(model), contextlib.ExitStack() as undo:
         if hooks.is_watched(model):
             undo.enter_context(hooks.disable_engram(model))
         pupil = Pupil(model, [decoder.blocks[each] for each in syllabus.config.layer_ids])

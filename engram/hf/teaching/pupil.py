@@ -31,8 +31,8 @@ class Begun(NamedTuple):
 
 class Pupil:
     def __init__(self, model: Any, blocks: Sequence[nn.Module]) -> None:
-        self._model, self._blocks, self.device = model, blocks, embedding_weight(find_model(model)).device
         base = find_model(model)
+        self._model, self._blocks, self.device = model, blocks, embedding_weight(base).device
         self._keyword = "cache" if "cache" in inspect.signature(base.forward).parameters else "past_key_values"
         self._decodes = not cache_problem(base.config)
         with torch.no_grad():
